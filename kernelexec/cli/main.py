@@ -1,0 +1,75 @@
+"""Finds the command, and turns errors into messages and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from .. import __version__
+from ..errors import InputError, KernelExecError
+
+_COMMANDS = {
+    "run": "run a cell in a fresh sandbox",
+    "replay": "run a notebook in a sandbox, and write or check the executed copy",
+    "image": "build, list, prune or lock images",
+    "doctor": "start a sandbox, and report what works and how to fix what does not",
+    "install-kernels": "register sandboxed kernels with Jupyter",
+    "mcp": "serve the code tool over MCP on stdio",
+    "serve": "serve the interpreter over HTTP",
+}
+BAD_INPUT, CANNOT_RUN, INTERRUPTED, READER_GONE = 2, 125, 130, 141
+_EXTRAS = {
+    "mcp": "mcp",
+    "fastapi": "server",
+    "uvicorn": "server",
+    "prometheus_client": "server",
+    "ray": "ray",
+}
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "kernelexec", description="Run Python, R and Bash in fresh, sandboxed Jupyter kernels."
+    )
+    parser.add_argument("--version", action="version", version=f"kernelexec {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+            module.add_arguments(command)
+    arguments = parser.parse_args(words)
+    code: int = module.main(arguments)
+    sys.stdout.flush()
+    return code
+
+
+def _complain(message: object) -> None:
+    from ..text import plain
+
+    print(f"kernelexec: {plain(str(message))}", file=sys.stderr)
+
+
+def main() -> NoReturn:
+    try:
+        code = _dispatch(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except BrokenPipeError:
+        os._exit(READER_GONE)
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get(str(error.name))):
+            raise
+        _complain(
+            f"This command needs: pip install 'kernelexec[{'server' if sys.argv[1] == 'serve' and extra == 'mcp' else extra}]'"
+        )
+        code = CANNOT_RUN
+    except (KernelExecError, OSError) as error:
+        _complain(error)
+        code = BAD_INPUT if isinstance(error, InputError) else CANNOT_RUN
+    sys.exit(code)

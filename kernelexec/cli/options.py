@@ -1,0 +1,91 @@
+"""The settings as flags, made from the model so that the two cannot differ."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from ..blocking import Interpreter
+from ..config import Settings, read_text
+from ..errors import InputError
+
+_PAIRS = {"env": ("--env", "NAME=VALUE"), "mounts": ("--mount", "TARGET=FOLDER")}
+_LISTS = {"packages": ("--package", "REQUIREMENT"), "allow_hosts": ("--allow-host", "HOST")}
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} has no '='")
+    return name, value
+
+
+def add_settings(parser: argparse.ArgumentParser, only: tuple[str, ...] = ()) -> None:
+    group = parser.add_argument_group(
+        "settings", "Each is also read from KERNELEXEC_<NAME>, and from the --config file."
+    )
+    group.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    for name in only or Settings.model_fields:
+        field = Settings.model_fields[name]
+        flags, options = [f"--{name.replace('_', '-')}"], dict[str, Any](dest=name, help=field.description)
+        if repeated := _PAIRS.get(name) or _LISTS.get(name):
+            flags = list(dict.fromkeys([repeated[0], *flags]))
+            options |= {"action": "append", "metavar": repeated[1], "type": pair if name in _PAIRS else str}
+        elif field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["metavar"] = name.rpartition("_")[2].upper()
+        group.add_argument(*(["-l"] if name == "language" else []), *flags, **options)
+    if not only:
+        group.add_argument(
+            "-r", "--requirements", metavar="FILE", type=Path, help="a file of extra pip requirements"
+        )
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    values = {name: getattr(arguments, name, None) for name in ("config", *Settings.model_fields)}
+    if path := getattr(arguments, "requirements", None):
+        values["packages"] = [*(values["packages"] or ()), read_text(path)]
+    return {
+        name: dict(value) if name in _PAIRS else value for name, value in values.items() if value is not None
+    }
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-f",
+        "--file",
+        action="append",
+        default=[],
+        dest="files",
+        metavar="[NAME=]PATH",
+        help="put a file or folder in the workspace",
+    )
+
+
+def given_files(arguments: argparse.Namespace) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for text in arguments.files:
+        name, path = (
+            pair(text) if "=" in text and not os.path.exists(text) else (Path(text).absolute().name, text)
+        )
+        if files.setdefault(name, Path(path)) != Path(path):
+            raise InputError(f"Two files would both be {name!r}. Rename one with --file NAME=PATH.")
+    return files
+
+
+def add_url(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url", help="use `kernelexec serve` at this URL, with the token in KERNELEXEC_TOKEN"
+    )
+
+
+def open_interpreter(arguments: argparse.Namespace, **defaults: Any) -> Interpreter:
+    settings = given_settings(arguments)
+    if arguments.url:
+        from ..remote import connect
+
+        return connect(arguments.url, **settings)
+    return Interpreter(**defaults | settings)

@@ -1,0 +1,60 @@
+"""The exceptions. Whatever a cell does is a `Result`; these are for everything else."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .result import Result
+
+
+class KernelExecError(Exception):
+    """The root of every error that kernelexec raises."""
+
+
+class InputError(KernelExecError, ValueError):
+    """A setting, language, file name or other input was refused."""
+
+
+class SandboxError(KernelExecError):
+    """A sandbox could not be had."""
+
+
+class ImageError(SandboxError):
+    """An image could not be built."""
+
+
+class PackageError(KernelExecError):
+    """Extra packages could not be installed."""
+
+
+class CapacityError(KernelExecError):
+    """The pool and its queue are full. Nothing ran, so it is safe to try again."""
+
+
+class ClosedError(KernelExecError):
+    """The interpreter or session is closed, has expired, or went with its machine."""
+
+
+class MissingFileError(InputError, FileNotFoundError):
+    """The workspace has no regular file of that name."""
+
+
+class NotebookError(InputError):
+    """A notebook could not be read or written."""
+
+
+class RemoteError(KernelExecError):
+    """A server or cluster node could not be reached, or refused the caller."""
+
+
+class CellError(KernelExecError):
+    """A cell did not succeed. `result` is what it left, if it ran here."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class CellTimeoutError(CellError):
+    """A cell was stopped at its deadline."""

@@ -1,0 +1,23 @@
+"""The last step of a build. The image is read-only from here on, so its caches are made now."""
+
+import compileall
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+
+from .home import FONT_LISTS
+
+
+def main() -> None:
+    os.umask(0o022)
+    os.makedirs(FONT_LISTS)
+    # Some packages ship files that are not meant to compile, so failures are passed over.
+    compileall.compile_dir(sysconfig.get_path("stdlib"), quiet=2, workers=0, rx=re.compile(r"/tests?/"))
+    if shutil.which("fc-cache"):
+        subprocess.run(["fc-cache", "--system-only"], check=True)
+    if importlib.util.find_spec("matplotlib"):
+        os.environ["MPLCONFIGDIR"] = FONT_LISTS
+        importlib.import_module("matplotlib.font_manager")

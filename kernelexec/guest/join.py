@@ -1,0 +1,37 @@
+"""How a template's fork enters a sandbox, and what it gives up on the way."""
+
+import os
+import resource
+from typing import Any
+
+from . import linux, seccomp
+
+
+def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
+    """Join every namespace of the sandbox. Only this process's children are in its pid namespace.
+
+    So all of this is over before a hostile process in the sandbox has anything to look at.
+    """
+    for cgroup in cgroups:
+        os.write(cgroup, b"0")
+        os.close(cgroup)
+    with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")  # If the machine runs out, cells go before the host's own programs.
+    linux.setns(pidfd, linux.ALL_NAMESPACES)
+    os.close(pidfd)
+    linux.drop_capabilities()
+    if not cgroups:
+        os.sched_setaffinity(0, request["affinity"])
+        _limit(resource.RLIMIT_NPROC, request["processes"])
+    linux.load_filter(seccomp.program(bool(cgroups)))
+
+
+def limit_kernel(request: dict[str, Any]) -> None:
+    _limit(resource.RLIMIT_NOFILE, request["open_files"])
+    _limit(resource.RLIMIT_CORE, 0)
+
+
+def _limit(kind: int, wanted: int) -> None:
+    _, ceiling = resource.getrlimit(kind)
+    value = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
+    resource.setrlimit(kind, (value, value))

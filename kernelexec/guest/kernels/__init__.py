@@ -1,0 +1,1 @@
+"""The three kernels, and what they share."""

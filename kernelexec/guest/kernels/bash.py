@@ -1,0 +1,166 @@
+"""The Bash kernel: bash_kernel's identity, completion and display helpers, on pipes instead of a terminal."""
+
+import base64
+import contextlib
+import os
+import select
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from bash_kernel.display import CONTENT_DATA_PREFIXES, build_cmds, extract_contents
+from bash_kernel.kernel import BashKernel
+
+from .. import linux
+from ..supervisor import REPORT_POSITION
+from .base import CellKernel, Outcome
+from .streams import set_aside
+
+_HERE = Path(__file__).parent
+_STATE = Path("/run/bash-state")
+# bash_kernel's helpers print a line that names a file. Here it goes to the kernel, which answers once
+# the display is out.
+_HELPERS = build_cmds().replace(">&2", '>&"$__kernel_reports"; read -r -u "$__kernel_answers" _')
+
+
+def _pipe() -> tuple[int, int]:
+    ends = os.pipe()
+    read, write = map(set_aside, ends)
+    for end in ends:
+        os.close(end)
+    return read, write
+
+
+class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
+    suffix = ".sh"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known_display_ids: set[str] = set()
+        self._prelude = f"{_HELPERS}\n{(_HERE / 'bash_prelude.sh').read_text()}"
+        self._shell: subprocess.Popen[bytes] | None = None
+        self.bashwrapper = self
+
+    def _start_bash(self) -> None:
+        """The shell starts with the first cell, which tells whether it has to outlast that cell."""
+
+    def enter(self, request: dict[str, Any]) -> None:
+        self._reports, reports = _pipe()
+        answers, self._answers = _pipe()
+        self._passed = {"reports": reports, "answers": answers, "position": set_aside(self.position)}
+        names = "".join(f"__kernel_{name}={number}\n" for name, number in self._passed.items())
+        self._prelude = f"{names}__kernel_state={_STATE}\n{self._prelude}"
+        _STATE.unlink(missing_ok=True)
+        for number in (signal.SIGINT, REPORT_POSITION):
+            signal.signal(number, self._interrupt)
+        self._interruptible = False
+
+    def _interrupt(self, *_: Any) -> None:
+        # The shell can tell its line only once the running command has ended, so both signals interrupt.
+        if self._shell and self._interruptible:
+            self._interruptible = False
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._shell.pid, signal.SIGINT)
+
+    def add_tool(self, name: str, description: str) -> None:
+        # A program instead of a function, so that xargs and subshells can call it too.
+        with contextlib.suppress(FileExistsError):
+            os.makedirs("/run/bin", exist_ok=True)
+            os.symlink(_HERE / "bash_tool.sh", f"/run/bin/{name}")
+
+    def _spawn(self, script: str, *descriptors: int) -> None:
+        prelude = Path("/run/bash-prelude")
+        prelude.write_text(self._prelude)
+        # A saved state has the variables, and knows which of them were unset.
+        env = {} if _STATE.exists() else os.environ
+        self._shell = subprocess.Popen(
+            ["bash", script],
+            executable="/usr/bin/bash",
+            env={**env, "BASH_ENV": str(prelude)},
+            pass_fds=[*self._passed.values(), *descriptors],
+            process_group=0,  # So that `kill 0` in a script spares the kernel.
+        )
+        self._ended = linux.pidfd_open(self._shell.pid)
+
+    def _tell_shell(self, line: str) -> None:
+        if self._shell and self._shell.poll() is not None:
+            self._forget_shell()
+        if not self._shell:
+            script, self._commands = _pipe()
+            self._spawn(f"/dev/fd/{script}", script)
+            os.close(script)
+            line = f"exec {script}<&-; __kernel_keep_state; . {_STATE} 2>/dev/null; >{_STATE}\n{line}"
+        os.write(self._commands, f'{line}\n{{ __kernel_done "$?"; }} 2>/dev/null\n'.encode())
+
+    def _forget_shell(self) -> None:
+        os.close(self._ended)
+        os.close(self._commands)
+        self._shell = None
+
+    def run_cell(self, path: Path, code: str, last: bool) -> Outcome:
+        if last and not self._shell:
+            self._spawn(str(path))  # With nothing to keep, the cell simply is a script.
+        else:
+            self._tell_shell(f"BASH_ARGV0={path}; builtin source {path}")
+        self._interruptible = True
+        self.started()
+        status = self._wait()
+        self._interruptible = False
+        if last or self._shell is None or self._shell.returncode is None:
+            return Outcome(status)
+        self._forget_shell()
+        saved = _STATE.exists() and _STATE.stat().st_size > 0
+        if not saved:
+            _STATE.unlink(missing_ok=True)
+        return Outcome(status, state_lost=not saved)
+
+    def _wait(self) -> int:
+        """Serve displays until the shell reports the cell's end, or exits."""
+        assert self._shell
+        pending = b""
+        while self._reports in select.select([self._reports, self._ended], [], [])[0]:
+            *lines, pending = (pending + os.read(self._reports, 1 << 16)).split(b"\n")
+            for line in lines:
+                if line.isdigit():
+                    return int(line)
+                self._display(line.decode(errors="replace"))
+                os.write(self._answers, b"\n")
+        return self._shell.wait()
+
+    def _display(self, line: str) -> None:
+        try:
+            (content,) = extract_contents(line + "\n")[1]
+        except Exception:
+            self.streams.write_error(
+                b"display: the input is not a PNG, JPEG, GIF or WebP image, or UTF-8 text\n"
+            )
+            return
+        if "transient" in content:
+            self._send_content_to_display_id(content)
+        else:
+            self.display(content["data"])
+
+    def run_command(self, command: str) -> str:
+        """What bash_kernel's completion calls, with the user's unfinished word at the end."""
+        options, _, word = command.rpartition(" ")
+        self._tell_shell(f"{options} -- {shlex.quote(word)} >/run/bash-completions 2>/dev/null")
+        self._wait()
+        return Path("/run/bash-completions").read_text(errors="replace")
+
+
+def _image(filename: str) -> dict[str, Any]:
+    """bash_kernel's own reader turns JPEG away."""
+    import filetype  # type: ignore[import-not-found]
+
+    data = Path(filename).read_bytes()
+    os.unlink(filename)
+    return {"data": {filetype.image_match(data).mime: base64.b64encode(data).decode()}, "metadata": {}}
+
+
+def create() -> PipedBashKernel:
+    next(kind for kind in CONTENT_DATA_PREFIXES.values() if kind["capability"] == "image")[
+        "display_data_fn"
+    ] = _image
+    return PipedBashKernel()

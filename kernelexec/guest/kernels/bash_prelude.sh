@@ -1,0 +1,56 @@
+# Read by the shell before any cell.
+unset BASH_ENV
+
+__kernel_interrupted() {
+    local frame
+    for ((frame = 1; frame < ${#BASH_SOURCE[@]}; frame++)); do
+        printf 'File "%s", line %s\n' "${BASH_SOURCE[frame]}" "${BASH_LINENO[frame - 1]}"
+    done >&"$__kernel_position"
+    exit 130
+}
+trap '{ __kernel_interrupted; } 2>/dev/null' INT
+
+# The rest serves sessions. Strict mode and tracing last for one cell, as they would for one script.
+__kernel_done() {
+    set +euvx +o pipefail
+    builtin printf '%s\n' "$1" >&"$__kernel_reports"
+}
+
+# `exit`, `set -e` and an interrupt all end the shell. It then writes its state down for the next one.
+__kernel_save() {
+    builtin trap - ERR DEBUG RETURN
+    local __kernel_name IFS=$'\n'
+    # Unset from a deeper function, a local of the one that failed gives way to the global beneath it.
+    for __kernel_name in $__kernel_locals; do
+        [[ $__kernel_name =~ ^declare\ -[a-zA-Z-]+\ ([A-Za-z_0-9]+) ]] && unset -v "${BASH_REMATCH[1]}"
+    done
+    {
+        builtin printf 'builtin cd -- %q\n' "$PWD"
+        builtin shopt -p
+        builtin alias -p
+        builtin umask -p
+        builtin declare -f
+        for __kernel_name in $(compgen -v); do
+            case $__kernel_name in
+            BASH* | __kernel_* | _ | IFS | FUNCNAME | LINENO | PIPESTATUS | DIRSTACK | GROUPS | HISTCMD) ;;
+            RANDOM | SRANDOM | EPOCH* | EUID | UID | PPID | SHELLOPTS | COMP_WORDBREAKS) ;;
+            *) builtin declare -p "$__kernel_name" ;;
+            esac
+        done
+    } >|"$__kernel_state"
+}
+
+__kernel_keep_state() {
+    __kernel_on_exit='{ __kernel_status=$?; set +euvx +o pipefail; __kernel_locals=$(local -p); __kernel_save; } 2>/dev/null'
+    builtin trap "$__kernel_on_exit" EXIT
+    # A cell's own EXIT trap must not take the place of that one.
+    trap() {
+        builtin trap "$@" || return
+        ((BASHPID == $$)) || return 0
+        local __kernel_trap
+        __kernel_trap=$(builtin trap -p EXIT)
+        [[ $__kernel_trap == *__kernel_save* ]] && return
+        eval "set -- $__kernel_trap"
+        builtin trap "$__kernel_on_exit; (exit \$__kernel_status); ${3-}" EXIT
+    }
+}

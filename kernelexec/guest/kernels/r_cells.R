@@ -1,0 +1,147 @@
+# The R side of running a cell. Each *_call function returns a call for r.py to evaluate at top level.
+# They hold functions instead of their names, so that a cell's own definitions cannot get in the way.
+
+cell <- new.env()
+printing <- new.env(parent = globalenv())
+
+call_of <- function(...) as.call(list(...))
+internal <- function(name, ...) call_of(.Internal, call_of(as.name(name), ...))
+
+stop_cell <- function(condition) {
+  cell$condition <- condition
+  cell$calls <- utils::head(sys.calls(), -1L)
+  invokeRestart("abort")
+}
+
+# withCallingHandlers() would put frames under the cell's code.
+guarded <- function(...) {
+  handlers <- c(cell$handlers, list(error = stop_cell, interrupt = stop_cell))
+  call_of(`{`, internal(".addCondHands", names(handlers), handlers, globalenv(), NULL, TRUE), ...)
+}
+
+read_cell <- function(path) {
+  cell$condition <- NULL
+  cell$expressions <- tryCatch(
+    parse(path, keep.source = getOption("keep.source"), encoding = "UTF-8"),
+    error = function(e) simpleError(conditionMessage(e))
+  )
+  if (inherits(cell$expressions, "error")) stop(cell$expressions)
+  sources <- attr(suppressWarnings(parse(path, keep.source = TRUE)), "srcref")
+  cell$lines <- vapply(sources, `[`, 1L, 1L)
+}
+
+parse_call <- function(path) guarded(call_of(read_cell, path))
+
+expression_call <- function(index) {
+  evaluated <- internal("withVisible", cell$expressions[[index]])
+  guarded(call_of(`[[<-`, cell, "result", evaluated), call_of(after_expression))
+}
+
+after_expression <- function() {
+  printing$x <- cell$result$value
+  cell$visible <- cell$result$visible
+  cell$result <- NULL
+  set_last_value(printing$x)
+  cell$handlers <- .BaseNamespaceEnv$globalCallingHandlers()
+  if (!cell$visible) printing$x <- NULL # A second reference would make R copy it at the next change.
+  follow_plots()
+}
+
+set_last_value <- function(value) {
+  unlockBinding(".Last.value", baseenv())
+  assign(".Last.value", value, baseenv())
+  lockBinding(".Last.value", baseenv())
+}
+
+# data.table looks for exactly this shape of call, to keep quiet after `:=`.
+print_call <- function() guarded(call_of(if (isS4(printing$x)) methods::show else print, quote(x)))
+
+rich_forms <- function(value) {
+  small <- is.data.frame(value) || is.atomic(value) || utils::object.size(value) < 1e5
+  types <- if (small) setdiff(getOption("jupyter.display_mimetypes"), "text/plain")
+  forms <- lapply(repr::mime2repr[types], function(represent) {
+    tryCatch(suppressWarnings(represent(value)), error = function(e) NULL)
+  })
+  forms <- Filter(function(form) is.character(form) && length(form) == 1L && validUTF8(form), forms)
+  vapply(forms, enc2utf8, "")
+}
+
+forms_call <- function() guarded(call_of(function() printing$forms <- rich_forms(printing$x)))
+
+warnings_call <- function() internal("printDeferredWarnings")
+
+end_cell <- function(last, ok) {
+  printing$x <- NULL
+  if (last && ok && is.function(get0(".Last", globalenv(), inherits = FALSE))) globalenv()$.Last()
+  if (last) grDevices::graphics.off() else close_pages()
+  publish("pages", "")
+}
+
+end_call <- function(last, ok) guarded(call_of(end_cell, last, ok))
+
+# The exit code, the message, and the lines of the report.
+failure <- function() {
+  condition <- cell$condition
+  if (inherits(condition, "interrupt")) return(c("130", "interrupted", "Interrupted"))
+  if (is.null(condition)) return(c("1", rep(trimws(geterrmessage()), 2L))) # No handler runs on a full stack.
+  brief <- function(call) if (is.function(call[[1L]])) "print(x)" else deparse(call, nlines = 1L)
+  message <- paste(conditionMessage(condition), collapse = "\n")
+  call <- conditionCall(condition)
+  if (is.call(call) && identical(call[[1L]], `{`)) call <- NULL
+  heading <- if (is.call(call)) paste0("Error in ", brief(call), " : ") else "Error: "
+  calls <- Filter(function(call) !is.function(call[[1L]]), cell$calls)
+  calls <- vapply(calls, function(call) deparse(call[[1L]], nlines = 1L), "")
+  calls <- calls[cumsum(grepl("^(stop|\\.handleSimpleError|(rlang::|cli::)?(cli_)?abort)$", calls)) == 0L]
+  if (length(calls) > 12L) calls <- c(calls[1:4], "...", utils::tail(calls, 6L))
+  trail <- if (length(calls) > 1L) paste("Calls:", paste(calls, collapse = " -> "))
+  iconv(c("1", message, paste0(heading, message), trail), "UTF-8", "UTF-8", sub = "byte")
+}
+
+send <- function(kind, content) {
+  publish(kind, as.character(jsonlite::toJSON(content, auto_unbox = TRUE, force = TRUE, digits = NA)))
+  invisible()
+}
+
+display_bundle <- function(data, metadata = NULL) {
+  data <- lapply(data, function(form) if (is.raw(form)) jsonlite::base64_enc(form) else form)
+  send("display_data", list(data = data, metadata = if (length(metadata)) metadata else setNames(list(), character())))
+}
+setNames <- stats::setNames
+
+complete <- function(line) {
+  utils:::.assignLinebuffer(line)
+  utils:::.assignEnd(nchar(line))
+  word <- utils:::.guessTokenFromLine()
+  utils:::.completeToken()
+  c(word, utils:::.retrieveCompletions())
+}
+
+preload <- function(libraries) {
+  # Or each fork would compile them for itself.
+  own <- environment(preload)
+  for (name in ls(own)) if (typeof(own[[name]]) == "closure") own[[name]] <- compiler::cmpfun(own[[name]])
+  present <- vapply(c("repr", "IRdisplay", libraries), requireNamespace, TRUE, quietly = TRUE)
+  for (value in list(1.5, "warm", utils::head(datasets::iris))) rich_forms(value)
+  if (isTRUE(present["ggplot2"])) warm_up_ggplot()
+  suppressWarnings(rm(".Random.seed", envir = globalenv()))
+  invisible(gc())
+}
+
+enter <- function(seed, cpus) {
+  tempdir(check = TRUE)
+  # R would seed itself from the clock and the pid, which is the same in every sandbox.
+  set.seed(seed)
+  if (isNamespaceLoaded("data.table")) data.table::setDTthreads(cpus)
+  # quit() runs this, so that the open plot still comes out.
+  reg.finalizer(cell, function(...) end_cell(FALSE, FALSE), onexit = TRUE)
+}
+
+options(
+  jupyter.in_kernel = TRUE,
+  jupyter.rich_display = TRUE,
+  jupyter.display_mimetypes = c("text/plain", "text/html", "text/markdown", "text/latex"),
+  jupyter.base_display_func = display_bundle,
+  jupyter.clear_output_func = function(wait = TRUE) send("clear_output", list(wait = wait)),
+  keep.parse.data = FALSE,
+  pillar.width = Inf
+)

@@ -1,0 +1,79 @@
+# R's default device: one PNG a page, in a folder that r.py empties into displays.
+
+plots <- new.env()
+plots$devices <- 0L
+
+page_settings <- function() {
+  list(
+    width = getOption("repr.plot.width", 7), height = getOption("repr.plot.height", 7),
+    res = getOption("repr.plot.res", 120), pointsize = getOption("repr.plot.pointsize", 12),
+    bg = getOption("repr.plot.bg", "white")
+  )
+}
+
+open_pages <- function(...) {
+  plots$devices <- plots$devices + 1L
+  plots$settings <- page_settings()
+  file <- sprintf("%s/%06d-%%06d.png", pages, plots$devices)
+  do.call(grDevices::png, c(list(file, units = "in", type = "cairo"), plots$settings))
+}
+
+own_devices <- function() {
+  which(vapply(.Devices, function(device) startsWith(c(attr(device, "filepath"), "")[[1L]], pages), TRUE))
+}
+
+close_pages <- function() {
+  current <- grDevices::dev.cur()
+  for (device in own_devices()) grDevices::dev.off(device)
+  if (current %in% grDevices::dev.list()) grDevices::dev.set(current)
+}
+
+follow_plots <- function() {
+  if (plots$devices == 0L) return()
+  if (!identical(plots$settings, page_settings())) close_pages()
+  publish("pages", "")
+}
+
+# A ggplot that is printed and also saved with ggsave() is one picture. To see that, note which plot
+# goes to each page and to each file. The hook runs just before the page begins.
+note_ggplot <- function() {
+  if (!isNamespaceLoaded("ggplot2")) return()
+  frames <- seq_len(sys.nframe())
+  runs <- function(target) Filter(function(n) identical(sys.function(n), target), frames)
+  if (length(saving <- runs(ggplot2::ggsave))) {
+    call <- sys.frame(saving[[1L]])
+    if (grepl("[.]png$", call$filename, ignore.case = TRUE)) {
+      plots$saved[[normalizePath(call$filename, mustWork = FALSE)]] <- call$plot
+    }
+  } else if (length(printing <- runs(utils::getS3method("print", "ggplot2::ggplot", optional = TRUE)))) {
+    own <- grDevices::dev.cur() %in% own_devices()
+    if (own || grDevices::dev.cur() == 1L) {
+      begun <- if (own) list.files(pages, sprintf("^%06d-", plots$devices))
+      page <- max(0L, as.integer(substr(begun, 8L, 13L))) + 1L
+      plots$printed[[sprintf("%06d-%06d.png", plots$devices + !own, page)]] <- sys.frame(printing[[1L]])$x
+    }
+  }
+}
+
+saved_copy <- function(page) {
+  plot <- plots$printed[[page]]
+  plots$printed[[page]] <- NULL
+  as.character(names(Filter(function(saved) identical(saved, plot), plots$saved)))
+}
+
+warm_up_ggplot <- function() {
+  # Not on cairo: its threads do not survive a fork, and every plot would hang.
+  grDevices::pdf(NULL)
+  base <- ggplot2::ggplot(datasets::iris, ggplot2::aes(Sepal.Length, colour = Species))
+  for (round in 1:2) {
+    print(base + ggplot2::geom_point(ggplot2::aes(y = Sepal.Width)) + ggplot2::labs(title = "warm"))
+    print(base + ggplot2::geom_histogram(bins = 5) + ggplot2::theme_minimal())
+  }
+  grDevices::dev.off()
+  ggplot2::set_last_plot(NULL)
+}
+
+plots$saved <- plots$printed <- list()
+options(device = open_pages)
+setHook("plot.new", function() if (plots$devices > 0L) publish("pages", ""))
+setHook("before.grid.newpage", note_ggplot)

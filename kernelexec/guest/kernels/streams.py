@@ -1,0 +1,95 @@
+"""A kernel's stdout and stderr: real pipes, with marks that let the host put them back in order."""
+
+import contextlib
+import fcntl
+import io
+import os
+import sys
+import threading
+from typing import Any
+
+from ..linux import libc
+
+
+def set_aside(descriptor: int) -> int:
+    """A copy above the numbers that scripts use, which a redirection does not touch."""
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 200)
+
+
+class Streams:
+    def __init__(self, token: str) -> None:
+        self.lock = threading.RLock()
+        self._prefix = b"\xff" + token.encode()
+        self._pipes = (set_aside(1), set_aside(2))
+        self._marks = 0
+        self._pid = os.getpid()
+        self._open()
+
+    @property
+    def in_kernel(self) -> bool:
+        """False in a process that the cell forked."""
+        return os.getpid() == self._pid
+
+    def _open(self) -> None:
+        # Whole lines: a crash loses none of them, and threads and processes do not cut into each other's.
+        stdout, stderr = io.FileIO(1, "w", closefd=False), _Stderr(2, "w", closefd=False)
+        stdout.name, stderr.name, stderr.streams = "<stdout>", "<stderr>", self
+        files: list[Any] = [
+            io.TextIOWrapper(io.BufferedWriter(stdout), "utf-8", "surrogateescape", line_buffering=True),
+            io.TextIOWrapper(stderr, "utf-8", "backslashreplace", write_through=True),
+        ]
+        self._files = files
+        for name, file in zip(("stdout", "stderr"), files, strict=True):
+            file.mode = "w"
+            setattr(sys, name, file)
+            setattr(sys, f"__{name}__", file)
+
+    def repair(self) -> None:
+        """Give the next cell working streams, if the last one closed them."""
+        try:
+            sys.stdout.write("")
+            sys.stderr.flush()
+        except Exception:
+            for target, pipe in enumerate(self._pipes, 1):
+                os.dup2(pipe, target)
+            self._open()
+
+    def flush(self) -> None:
+        for file in (sys.stdout, sys.stderr, *self._files):
+            with contextlib.suppress(Exception):
+                file.flush()
+        libc.fflush(None)
+
+    def mark(self, *, cell_begins: bool = False) -> int:
+        """Write the next number to both pipes. The host shows what precedes it before what follows."""
+        self._marks += 1
+        mark = b"%b%012d%b" % (self._prefix, self._marks, b"b" if cell_begins else b".")
+        for pipe in self._pipes:
+            os.write(pipe, mark)
+        return self._marks
+
+    def write_error(self, data: bytes) -> None:
+        if not self.in_kernel:
+            return write_all(2, data)
+        with contextlib.suppress(ValueError, RuntimeError, OSError):
+            self._files[0].flush()
+        with self.lock:
+            self.mark()
+            write_all(2, data)
+            self.mark()
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+class _Stderr(io.FileIO):
+    """Only stderr is marked, before and after each write, so that stdout runs at the speed of C."""
+
+    streams: Streams
+
+    def write(self, data: Any) -> int:
+        data = memoryview(data).tobytes()
+        self.streams.write_error(data)
+        return len(data)

@@ -1,0 +1,1 @@
+"""Images: their specs and locks, how they are built, and extra packages."""

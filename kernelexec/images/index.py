@@ -1,0 +1,106 @@
+"""The operator's package index and certificates, as uv in a sandbox needs to be told them."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+import ssl
+import sys
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from .program import Program
+
+_UV_FOR_PIP = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "timeout": "UV_HTTP_TIMEOUT",
+    "proxy": "ALL_PROXY",
+}
+_PASSED_ON = re.compile(
+    r"UV_(DEFAULT_INDEX|INDEX.*|EXTRA_INDEX_URL|FIND_LINKS|INSECURE_HOST|HTTP_.*|EXCLUDE_NEWER)"
+    r"|(?i:(https?|all|no)_proxy)"
+)
+_PLACES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+
+
+def _config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _pip_options() -> dict[str, str]:
+    files = [
+        "/etc/xdg/pip/pip.conf",
+        "/etc/pip.conf",
+        Path.home() / ".pip/pip.conf",
+        _config_home() / "pip/pip.conf",
+        Path(sys.prefix, "pip.conf"),
+    ]
+    named = os.environ.get("PIP_CONFIG_FILE", "")
+    parser = configparser.RawConfigParser(strict=False)
+    parser.read([] if named == os.devnull else [*map(str, files), named], encoding="utf-8-sig")
+    options = {
+        key: value for part in ("global", "install") if part in parser for key, value in parser[part].items()
+    }
+    options |= {name[4:].lower(): value for name, value in os.environ.items() if name.startswith("PIP_")}
+    return {key.replace("_", "-"): " ".join(value.split()) for key, value in options.items()}
+
+
+def certificates() -> Path | None:
+    """The certificate bundle that this machine trusts."""
+    named = (
+        os.environ.get("SSL_CERT_FILE"),
+        os.environ.get("REQUESTS_CA_BUNDLE"),
+        _pip_options().get("cert"),
+    )
+    paths = (Path(name) for name in (*named, ssl.get_default_verify_paths().cafile) if name)
+    return next((path.resolve() for path in paths if path.is_file()), None)
+
+
+def with_index(program: Program) -> Program:
+    """`program`, with the network and all that uv needs to reach the operator's index."""
+    pip = _pip_options()
+    env = {uv: pip[option] for option, uv in _UV_FOR_PIP.items() if pip.get(option)}
+    if "UV_FIND_LINKS" in env:
+        env["UV_FIND_LINKS"] = env["UV_FIND_LINKS"].replace(" ", ",")
+    if "UV_EXTRA_INDEX_URL" in env:
+        env["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # What that option means to pip.
+    env |= {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+    files = {name: Path(name) for name in ("/etc/resolv.conf", "/etc/hosts")}
+    files["/run/uv/uv/uv.toml"] = Path(os.environ.get("UV_CONFIG_FILE") or _config_home() / "uv/uv.toml")
+    files["/run/uv-system/uv/uv.toml"] = Path("/etc/uv/uv.toml")
+    files["/run/netrc"] = Path(os.environ.get("NETRC") or Path.home() / ".netrc")
+    env |= {"XDG_CONFIG_HOME": "/run/uv", "XDG_CONFIG_DIRS": "/run/uv-system", "NETRC": "/run/netrc"}
+    if bundle := certificates():
+        env["SSL_CERT_FILE"] = "/run/certificates.pem"
+        files["/run/certificates.pem"] = bundle
+    for name in _PLACES:
+        if name in env:
+            separator = "," if name == "UV_FIND_LINKS" else " "
+            env[name] = separator.join(filter(None, (_shown(at, files) for at in env[name].split(separator))))
+    readable = {target: source.resolve() for target, source in files.items() if source.exists()}
+    env = {name: value for name, value in env.items() if value}
+    return replace(
+        program, network=True, env={**env, **program.env}, readable={**readable, **program.readable}
+    )
+
+
+def _shown(place: str, files: dict[str, Path]) -> str | None:
+    """Add an index that is a local folder to `files`. As pip does, pass over one that is not there."""
+    if not place.startswith(("/", "file:")):
+        return place
+    folder = Path(unquote(urlsplit(place).path))
+    if not folder.exists():
+        return None
+    # The pages of a simple index link to files beside it.
+    shown = folder.parent if folder.name == "simple" else folder
+    files[str(shown)] = shown
+    return place
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)

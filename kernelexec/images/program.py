@@ -1,0 +1,47 @@
+"""A program to run once inside an image, which is how images and packages are put together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SANDBOX_USER = 1000
+GUEST_SOURCE = Path(__file__).parent.parent / "guest"
+GUEST_TARGET = "/opt/kernelexec/kernelexec_guest"
+# The links at the top of every root file system.
+LINKS = {
+    "/bin": "usr/bin",
+    "/sbin": "usr/bin",
+    "/lib": "usr/lib",
+    "/lib64": "usr/lib64",
+    "/mnt/data": "../work",
+}
+ENVIRONMENT = {
+    "PATH": "/usr/bin",
+    "HOME": "/home/user",
+    "LANG": "C.UTF-8",
+    "USER": "user",
+    "SHELL": "/bin/bash",
+}
+
+
+def guest_command(module: str, *options: str) -> list[str]:
+    """The command line that runs `main()` of a module of guest/."""
+    start = f"import sys; sys.path[0] = '/opt/kernelexec'; from kernelexec_guest.{module} import main; main()"
+    return ["/usr/bin/python", *options, "-c", start]
+
+
+@dataclass(frozen=True)
+class Program:
+    root: Path
+    command: Sequence[str]
+    # Host paths, by their path inside.
+    readable: Mapping[str, Path] = field(default_factory=dict)
+    writable: Mapping[str, Path] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    network: bool = False
+
+
+# Runs a program in a sandbox, and returns its exit code with all that it wrote.
+Runner = Callable[[Program], tuple[int, str]]

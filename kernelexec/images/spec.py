@@ -1,0 +1,75 @@
+"""An image spec: the TOML file that says what an image holds."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..config import Entries, explain, read_toml
+from ..errors import InputError
+
+BUILT_IN = ("standard", "slim")
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the folder inside the package; a checkout has it beside the package.
+_SPECS = next(
+    path for path in (_PACKAGE / "sandbox_images", _PACKAGE.parent / "sandbox_images") if path.is_dir()
+)
+
+
+class _SpecFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    version: Literal[1] = 1
+    extends: str = "standard"
+    channel: str = "conda-forge"
+    conda: Entries = ()
+    pip: Entries = ()
+
+
+@dataclass(frozen=True)
+class Spec:
+    path: Path
+    base: Spec | None
+    channel: str
+    conda: tuple[str, ...]  # With those of the base, as is `pip`.
+    pip: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever solving the spec could give other packages."""
+        return hashlib.sha256(json.dumps([self.channel, sorted(self.conda)]).encode()).hexdigest()[:16]
+
+
+def package_name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement.rpartition("::")[2])[0].lower()
+
+
+def package_names(spec: Spec) -> list[str]:
+    return [package_name(requirement) for requirement in spec.conda]
+
+
+def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
+    path = (_SPECS / f"{image}.toml" if image in BUILT_IN else Path(image)).resolve()
+    if not path.is_file():
+        raise InputError(f"There is no image spec at {image}. Use 'standard', 'slim' or a TOML file's path.")
+    if path in children:
+        raise InputError(f"The image spec {path} extends itself.")
+    try:
+        file = _SpecFile.model_validate(read_toml(path))
+    except ValidationError as error:
+        raise InputError(f"Bad image spec {path}: {explain(error, _SpecFile.model_fields)}") from None
+    if path == (_SPECS / "slim.toml").resolve():
+        return Spec(path, None, file.channel, file.conda, file.pip)
+    built_in = file.extends.strip().lower()
+    base = load_spec(built_in if built_in in BUILT_IN else str(path.parent / file.extends), (*children, path))
+    return Spec(path, base, file.channel, base.conda + file.conda, base.pip + file.pip)

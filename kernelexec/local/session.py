@@ -1,0 +1,254 @@
+"""A claimed sandbox and its kernels. A call is a session of one cell, which is marked as the last."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..config import Settings, size_text
+from ..contract import Listener, Uploads
+from ..errors import ClosedError, InputError, MissingFileError, SandboxError
+from ..execution import attachments, ending
+from ..execution.cell import Cell, build_result, drive
+from ..execution.kernel import Kernel
+from ..execution.transcript import Transcript
+from ..result import Result
+from ..sandbox.runtime import Stamp
+from ..threads import in_thread
+from ..tools import Toolbox
+from . import uploads
+from .capacity import Capacity
+from .spares import Spare, Spares
+from .wiring import Wiring
+
+_FILE_TIME_TICK = 0.01
+
+
+class NeverRanError(SandboxError):
+    """The kernel had died before the cell began, so the cell can safely be sent to another."""
+
+
+class LocalSession:
+    def __init__(
+        self,
+        spare: Spare,
+        spares: Spares,
+        settings: Settings,
+        toolbox: Toolbox | None,
+        capacity: Capacity,
+        on_close: Callable[[LocalSession], None],
+    ) -> None:
+        self._sandbox, self._spares, self._settings = spare.sandbox, spares, settings
+        self._capacity, self._on_close = capacity, on_close
+        self._kernels: dict[str, Kernel] = {settings.language: spare.kernel}
+        self._used: set[Kernel] = set()
+        self._wiring = Wiring(settings, toolbox)
+        self._order = asyncio.Lock()
+        self._stop: asyncio.Future[None] | None = None
+        self._cells = 0
+        self._stamps: dict[str, Stamp] = {}
+        self._files_settle_at = 0.0
+        self._limits_hit: Counter[str] = Counter()
+        self._closed = False
+        self._new_transcript()
+
+    @property
+    def spares(self) -> Spares:
+        return self._spares
+
+    async def begin(self, files: Uploads) -> None:
+        self._sandbox.claim()
+        try:
+            await self._wiring.connect(self._sandbox, lambda notice: self._transcript.add_notice(notice))
+        except OSError as error:
+            raise NeverRanError(f"Cannot create a sandbox: {error}") from None
+        if files:
+            await self.upload(files)
+
+    def _new_transcript(self) -> None:
+        self._transcript = Transcript(self._settings)
+        for kernel in self._kernels.values():
+            kernel.sink = self._transcript
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("The session is closed.")
+
+    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+        settings = self._settings.replace(changes)
+        self._spares.site.check_language(settings.language)
+        async with self._capacity.turn(self._order):
+            work = asyncio.ensure_future(self.run_cell(code, settings, listener, last=False))
+            try:
+                return await asyncio.shield(work)
+            except asyncio.CancelledError:
+                # The next cell must find the kernel at rest, so this one is stopped and seen out.
+                await asyncio.sleep(0)
+                await self.interrupt()
+                await asyncio.gather(work, return_exceptions=True)
+                raise
+
+    async def _kernel(self, settings: Settings, code: str) -> Kernel:
+        self._check_open()
+        if not self._sandbox.alive:
+            raise ClosedError("The session's sandbox was killed from outside. Open a new session.")
+        if (kernel := self._kernels.get(settings.language)) and kernel.exit_code is not None:
+            self._forget(settings.language)
+        if settings.language not in self._kernels:
+            template = self._spares.ready_template(settings, code)
+            kernel = await self._spares.site.start_kernel(self._sandbox, template, settings)
+            self._kernels[settings.language], kernel.sink = kernel, self._transcript
+        return self._kernels[settings.language]
+
+    def _forget(self, language: str) -> bool:
+        """Drop a kernel, and tell whether it had any state."""
+        kernel = self._kernels.pop(language)
+        kernel.close()
+        had_state = kernel in self._used
+        self._used.discard(kernel)
+        return had_state
+
+    def _forget_the_dead(self) -> frozenset[str]:
+        dead = [language for language, kernel in self._kernels.items() if kernel.exit_code is not None]
+        return frozenset(language for language in dead if self._forget(language))
+
+    async def run_cell(
+        self, code: str, settings: Settings, listener: Listener | None, *, last: bool
+    ) -> Result:
+        stop = self._stop = asyncio.get_running_loop().create_future()
+        lost = self._forget_the_dead()
+        kernel = (
+            self._kernels[settings.language] if last and self._kernels else await self._kernel(settings, code)
+        )
+        if (wait := self._files_settle_at - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+        self._cells += 1
+        cell = Cell(code, self._cells, settings, last, {} if kernel in self._used else self._wiring.claim)
+        self._used.add(kernel)
+        transcript = self._transcript
+        transcript.begin(cell.number, listener)
+        run = await drive(cell, kernel, self._sandbox, transcript, stop)
+        self._check_open()
+        if last and not kernel.has_begun and run.ending.status == "crashed":
+            raise NeverRanError("Cannot create a sandbox: its kernel was killed before the cell began.")
+        if last:
+            await self._sandbox.finish()
+            kernel.close()
+        else:
+            for other in self._kernels.values() if run.killed_all else ():
+                other.close()
+                other.exit_code = other.exit_code or -9
+            run.ending = replace(run.ending, lost=lost | run.ending.lost | self._forget_the_dead())
+            if notice := ending.state_notice(
+                run.ending, was_stopped=run.was_stopped, killed_all=run.killed_all
+            ):
+                transcript.add_notice(notice)
+        self._new_transcript()
+        if tools := self._wiring.tools:
+            if tools.unrecorded:
+                transcript.add_cut(f"{tools.unrecorded:,} further tool calls are not recorded in the result.")
+            run.tool_calls = tools.end_cell(abandon=last or run.was_stopped)
+        before, self._limits_hit = self._limits_hit, await self._sandbox.limits_hit()
+        run.limits_hit = self._limits_hit - before
+        result, closing = await in_thread(
+            lambda: build_result(cell, run, transcript, self._collect(transcript))
+        )
+        for chunk in closing:
+            transcript.tell(chunk)
+        result.state_lost &= not last
+        result.environment = self._spares.site.record(settings)
+        return result
+
+    def _collect(self, transcript: Transcript) -> Callable[[list[Any]], attachments.Collected]:
+        try:
+            before, self._stamps = self._stamps, attachments.snapshot(self._sandbox.files)
+        except OSError:
+            before = self._stamps
+            transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
+        changed = {path: stamp for path, stamp in self._stamps.items() if before.get(path) != stamp}
+        if changed:
+            # File times move in ticks. A change in the same tick as the last would go unseen.
+            newest = max(stamp.changed_ns for stamp in changed.values()) / 1e9
+            self._files_settle_at = time.monotonic() + min(
+                _FILE_TIME_TICK, newest + _FILE_TIME_TICK - time.time()
+            )
+        taken = {path.removeprefix("work/") for path in self._stamps if path.startswith("work/")}
+        return lambda outputs: attachments.collect(
+            self._sandbox.files, changed, taken, outputs, self._settings
+        )
+
+    async def complete(self, code: str, cursor: int, language: str | None) -> dict[str, Any]:
+        async with self._capacity.turn(self._order):
+            kernel = await self._kernel(self._settings.replace({"language": language}), "")
+            request = kernel.request("complete_request", {"code": code, "cursor_pos": cursor}, {})
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(request, 10) or {}
+            return {}
+
+    async def upload(self, files: Uploads) -> None:
+        def put() -> None:
+            uploads.check_room(files, self._settings)
+            try:
+                uploads.put_all(self._sandbox.files, files, self._settings)
+            finally:
+                now = self._sandbox.files.scan("work")
+                self._stamps |= {f"work/{name}": now[name] for name in files if name in now}
+
+        await self._with_files(put)
+
+    async def download(self, name: str) -> bytes:
+        def read() -> bytes:
+            try:
+                # Only a sparse file can be larger than the disk, and reading one could fill the host's memory.
+                if self._sandbox.files.size(f"work/{name}") > self._settings.disk:
+                    raise InputError(
+                        f"{name!r} is larger than the disk limit of {size_text(self._settings.disk)}."
+                    )
+                return self._sandbox.files.read(f"work/{name}", self._settings.disk)
+            except OSError:
+                raise MissingFileError(f"The workspace has no regular file {name!r}.") from None
+
+        data: bytes = await self._with_files(read)
+        return data
+
+    async def list_files(self) -> dict[str, int]:
+        stamps = await self._with_files(lambda: self._sandbox.files.scan("work"))
+        return {name: stamps[name].size for name in sorted(stamps)}
+
+    async def _with_files(self, work: Callable[[], Any]) -> Any:
+        async with self._order:
+            self._check_open()
+            return await in_thread(work)
+
+    async def interrupt(self) -> None:
+        if self._stop and not self._stop.done():
+            self._stop.set_result(None)
+
+    async def reset(self) -> None:
+        await self.interrupt()
+        async with self._order:
+            self._check_open()
+            await self._sandbox.stop_processes()
+            for language in list(self._kernels):
+                self._forget(language)
+            self._new_transcript()
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        await self._sandbox.finish()
+        for kernel in self._kernels.values():
+            kernel.close()
+        self._spares.later(self._release())
+        self._on_close(self)
+
+    async def _release(self) -> None:
+        await self._wiring.close()
+        async with self._order:  # Files may still be on their way in or out.
+            await self._sandbox.close()

@@ -1,0 +1,39 @@
+"""Puts a caller's files in a workspace."""
+
+from __future__ import annotations
+
+import errno
+import io
+from pathlib import Path
+
+from ..config import Settings, size_text
+from ..contract import Uploads
+from ..errors import InputError
+from ..sandbox.runtime import Files
+
+
+def check_room(uploads: Uploads, settings: Settings) -> None:
+    size = sum(
+        source.stat().st_size if isinstance(source, Path) else len(source) for source in uploads.values()
+    )
+    if size > min(settings.disk, settings.memory) or len(uploads) > settings.max_files:
+        raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice(settings)}")
+
+
+def put_all(files: Files, uploads: Uploads, settings: Settings) -> None:
+    for name, source in uploads.items():
+        try:
+            with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as content:
+                files.put(f"work/{name}", content)
+        except OSError as error:
+            advice = _advice(settings) if error.errno == errno.ENOSPC else ""
+            raise InputError(
+                f"Cannot put {name!r} in the workspace: {error.strerror}. {advice}".strip()
+            ) from None
+
+
+def _advice(settings: Settings) -> str:
+    return (
+        f"The workspace holds {size_text(min(settings.disk, settings.memory))} in {settings.max_files:,} files. "
+        "Raise disk, memory or max_files, or show a folder with mounts=."
+    )

@@ -1,0 +1,1 @@
+"""Sandboxes: a small protocol, the runtimes behind it, and their limits, files and network."""

@@ -1,0 +1,155 @@
+"""Limits on memory, processes and CPU through cgroups, always beneath the host's own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+from ..config import machine_cpus
+from .janitor import Janitor
+from .runtime import Limits
+
+_CONTROLLERS = ("memory", "pids", "cpu")
+_MOUNT = Path("/sys/fs/cgroup")
+_PERIOD = 100_000
+
+
+def _places(pid: int | str) -> dict[str, Path]:
+    """The process's cgroup for each controller."""
+    rows = [line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()]
+    if _is_v2():
+        return dict.fromkeys(
+            _CONTROLLERS, _MOUNT / next(path for number, _, path in rows if number == "0")[1:]
+        )
+    return {
+        name: _MOUNT / name / path[1:]
+        for _, names, path in rows
+        for name in names.split(",")
+        if name in _CONTROLLERS
+    }
+
+
+@functools.cache
+def _is_v2() -> bool:
+    return (_MOUNT / "cgroup.controllers").exists()
+
+
+@functools.cache
+def scope_command() -> tuple[str, ...]:
+    """Runs a command in a cgroup that systemd hands over, which is how to get one under v2."""
+    if not _is_v2() or not (program := shutil.which("systemd-run")):
+        return ()
+    command = (
+        program,
+        *(["--user"] if os.geteuid() else []),
+        "--scope",
+        "--quiet",
+        "--collect",
+        "-pDelegate=yes",
+    )
+    with contextlib.suppress(subprocess.SubprocessError):
+        subprocess.run([*command, "true"], capture_output=True, timeout=5, check=True)
+        return command
+    return ()
+
+
+def limit_files(limits: Limits, v2: bool) -> list[tuple[str, str, str]]:
+    """The controller, file and value of each limit. The swap files are there only if swap is counted."""
+    quota = limits.cpus * _PERIOD if limits.cpus < machine_cpus() else None
+    processes = ("pids", "pids.max", str(limits.processes))
+    if v2:
+        memory = [("memory", "memory.max", str(limits.memory)), ("memory", "memory.swap.max", "0")]
+        return [*memory, processes, ("cpu", "cpu.max", f"{quota or 'max'} {_PERIOD}")]
+    memory = [("memory", f"memory.{kind}limit_in_bytes", str(limits.memory)) for kind in ("", "memsw.")]
+    return [*memory, processes, *([("cpu", "cpu.cfs_quota_us", str(quota))] if quota else [])]
+
+
+def _write(path: str | Path, text: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())
+
+
+class Cgroup:
+    """One sandbox's."""
+
+    def __init__(self, folders: dict[str, str], limits: Limits) -> None:
+        self._folders = folders
+        for folder in set(folders.values()):
+            os.mkdir(folder)
+        for controller, name, value in limit_files(limits, _is_v2()):
+            if "sw" not in name or os.path.exists(f"{folders[controller]}/{name}"):
+                _write(f"{folders[controller]}/{name}", value)
+
+    def open_entrances(self) -> list[int]:
+        """A process joins by writing 0 to each of these, which is far quicker than being moved."""
+        name = "cgroup.procs" if _is_v2() else "tasks"
+        return [os.open(f"{folder}/{name}", os.O_WRONLY) for folder in set(self._folders.values())]
+
+    def limits_hit(self) -> Counter[str]:
+        def count(controller: str, name: str, key: bytes) -> int:
+            with open(f"{self._folders[controller]}/{name}", "rb", buffering=0) as file:
+                found = re.search(rb"(?m)^%b (\d+)" % key, file.read(4096))
+            return int(found[1]) if found else 0
+
+        kills = count("memory", "memory.events" if _is_v2() else "memory.oom_control", b"oom_kill")
+        return Counter(memory=kills, processes=count("pids", "pids.events", b"max"))
+
+    async def remove(self) -> None:
+        for folder in set(self._folders.values()):
+            for pause in (0.002, 0.005, 0.02, 0.1, 0.5, 2, 5):
+                with contextlib.suppress(OSError):  # Busy until the last process has gone.
+                    os.rmdir(folder)
+                if not os.path.exists(folder):
+                    break
+                await asyncio.sleep(pause)
+
+
+class CgroupTree:
+    """The cgroups of one outer sandbox. Raises OSError where none can be had."""
+
+    def __init__(self, outer_pid: int, limits: Limits) -> None:
+        self.description = "cgroup v2" if _is_v2() else "cgroup v1"
+        places = _places(outer_pid)
+        if len(places) < len(_CONTROLLERS) or not all(os.access(path, os.W_OK) for path in places.values()):
+            raise PermissionError("no cgroup is writable")
+        name = f"kernelexec-{os.getpid()}-{secrets.token_hex(3)}"
+        self._parents = {controller: place / name for controller, place in places.items()}
+        self._numbers = itertools.count()
+        self._janitor = Janitor(list(set(self._parents.values())))
+        try:
+            for parent in set(self._parents.values()):
+                parent.mkdir()
+            if _is_v2():
+                self._hand_down(places["memory"], self._parents["memory"])
+            self.create(limits)  # A trial, which the janitor removes.
+        except OSError:
+            self.remove()
+            raise
+
+    @staticmethod
+    def _hand_down(place: Path, parent: Path) -> None:
+        if scope_command():
+            # A cgroup that gives controllers to its children may hold no process itself.
+            (leaf := parent / "outer").mkdir()
+            for pid in (place / "cgroup.procs").read_text().split():
+                _write(leaf / "cgroup.procs", pid)
+        for folder in (place, parent):
+            _write(folder / "cgroup.subtree_control", " ".join(f"+{name}" for name in _CONTROLLERS))
+
+    def create(self, limits: Limits) -> Cgroup:
+        number = next(self._numbers)
+        return Cgroup(
+            {controller: f"{parent}/{number}" for controller, parent in self._parents.items()}, limits
+        )
+
+    def remove(self) -> None:
+        self._janitor.sweep()

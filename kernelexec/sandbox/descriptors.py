@@ -1,0 +1,77 @@
+"""The host's ends of sockets and pipes that lead into sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import json
+import os
+import socket
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ..errors import SandboxError
+
+_End = TypeVar("_End", socket.socket, io.FileIO)
+_ends: weakref.WeakSet[socket.socket | io.FileIO] = weakref.WeakSet()
+
+
+def _close_in_fork() -> None:
+    # A sandbox ends when the host's end closes, which a copy in a forked child would put off.
+    for end in list(_ends):
+        end.close()
+
+
+os.register_at_fork(after_in_child=_close_in_fork)
+
+
+def own(end: _End) -> _End:
+    _ends.add(end)
+    if isinstance(end, socket.socket):
+        end.setblocking(False)
+    return end
+
+
+def socket_pair(kind: int = socket.SOCK_SEQPACKET) -> tuple[socket.socket, socket.socket]:
+    """The host's end and the guest's."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, kind)
+    _ends.add(theirs)
+    return own(ours), theirs
+
+
+def file_of(descriptor: int) -> io.FileIO:
+    return own(io.FileIO(descriptor))
+
+
+async def readable(end: socket.socket | io.FileIO) -> None:
+    loop, descriptor = asyncio.get_running_loop(), end.fileno()
+    ready = asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+async def send(channel: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+    data = json.dumps(message, ensure_ascii=False).encode() + b"\n"
+    while True:
+        try:
+            socket.send_fds(channel, [data], descriptors)
+            return
+        except BlockingIOError:
+            await asyncio.sleep(0.002)
+
+
+async def receive(channel: socket.socket) -> list[int]:
+    """The descriptors that answer a request. No user code has had a hand in this answer."""
+    await readable(channel)
+    data, descriptors, _, _ = socket.recv_fds(channel, 1 << 16, 4)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    if not data:
+        raise ConnectionResetError("the sandbox closed its connection")
+    if reason := json.loads(data).get("error"):
+        raise SandboxError(f"Cannot create a sandbox: {reason}")
+    return descriptors

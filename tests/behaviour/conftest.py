@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def box(any_box):
+    return any_box

@@ -1,0 +1,162 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kernelexec
+
+SET = {"python": "x = 41", "r": "x <- 41", "bash": "x=41"}
+GET = {"python": "print(x + 1)", "r": "writeLines(format(x + 1))", "bash": "echo $((x + 1))"}
+SPIN = {
+    "python": "print('go')\nwhile True: pass",
+    "r": "cat('go\\n')\nrepeat {}",
+    "bash": "echo go\nwhile :; do :; done",
+}
+SLEEP = {
+    "python": "print('go')\nimport time; time.sleep(60)",
+    "r": "cat('go\\n')\nSys.sleep(60)",
+    "bash": "echo go\nsleep 60",
+}
+STUBBORN = {
+    "python": "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\nwhile True: pass",
+    "r": "suspendInterrupts(repeat {})",
+    "bash": "trap '' INT; while :; do :; done",
+}
+
+
+@pytest.fixture
+def session(box):
+    with box.session() as opened:
+        yield opened
+
+
+def test_three_languages_share_a_workspace_and_keep_their_own_state(session):
+    for language, code in SET.items():
+        session.run(code, language=language).raise_for_status()
+    session.run("echo 3 > n.txt", language="bash")
+    assert session.run("cat(readLines('n.txt'))", language="r").stdout == "3"
+    assert [session.run(code, language=language).stdout for language, code in GET.items()] == ["42\n"] * 3
+
+
+def test_the_default_budget_is_90_seconds(session, box):
+    assert session.offer().settings.budget(session=True) == 90
+    assert box.offer().settings.budget(session=False) == 60
+
+
+@pytest.mark.parametrize("cells", [SPIN, SLEEP], ids=["busy", "asleep"])
+def test_a_deadline_interrupts_and_the_state_survives(session, language, cells):
+    session.run(SET[language], language=language)
+    result = session.run(cells[language], language=language, timeout=0.5)
+    assert (result.status, result.state_lost, result.stdout, result.line) == ("timeout", False, "go\n", 2)
+    assert "variables and files are kept" in result.output
+    assert session.run(GET[language], language=language).output == "42\n"
+
+
+def test_a_cell_that_will_not_stop_is_killed_and_the_files_stay(session, language):
+    session.run("echo kept > f; sleep 99 &", language="bash")
+    result = session.run(STUBBORN[language], language=language, timeout=0.5)
+    assert (result.status, result.state_lost) == ("timeout", True)
+    assert "processes were killed" in result.output
+    after = session.run("cat f; pgrep -x sleep; true", language="bash")
+    assert (after.stdout, after.state_lost) == ("kept\n", False)
+    assert session.run(SET[language], language=language).status == "ok"
+
+
+def test_a_crash_loses_only_that_languages_state(session):
+    session.run("x=41", language="bash")
+    result = session.run("x = 1; import os; os.abort()")
+    assert (result.status, result.state_lost) == ("crashed", True)
+    assert "Python state is lost" in result.output
+    assert session.run("x").error.name == "NameError"
+    assert session.run(GET["bash"], language="bash").stdout == "42\n"
+
+
+def test_a_kernel_that_dies_between_cells_is_reported(session):
+    session.run("import os, threading; threading.Timer(0.1, os.abort).start()")
+    time.sleep(0.6)
+    result = session.run("print(1)")
+    assert (result.stdout, result.state_lost) == ("1\n", True)
+
+
+def test_an_error_keeps_the_state(session, language):
+    failing = {"python": "import sys; sys.exit(3)", "r": "stop('no')", "bash": "exit 3"}
+    session.run(SET[language], language=language)
+    result = session.run(failing[language], language=language)
+    assert (result.status, result.state_lost) == ("error", False)
+    assert session.run(GET[language], language=language).stdout == "42\n"
+
+
+def test_each_result_lists_only_its_own_files(session):
+    session.upload({"in.txt": b"in"})
+    cells = ["open('a', 'w').write('1')", "pass", "open('a', 'w').write('2')", "open('a', 'w').write('3')"]
+    assert [[a.data for a in session.run(cell).attachments] for cell in cells] == [[b"1"], [], [b"2"], [b"3"]]
+
+
+def test_files_go_up_and_down_unchanged(session, tmp_path):
+    data = bytes(range(256)) * 5000
+    (tmp_path / "host.bin").write_bytes(data)
+    session.upload({"deep/é ?#%.bin": data, "b.bin": tmp_path / "host.bin"})
+    session.upload("c.txt", "text")
+    assert session.list_files() == {"b.bin": len(data), "c.txt": 4, "deep/é ?#%.bin": len(data)}
+    assert session.download("deep/é ?#%.bin") == session.download("/mnt/data/b.bin") == data
+    assert session.run("echo more >> b.bin && touch deep/new", language="bash").status == "ok"
+
+
+def test_links_are_not_followed_on_the_way_in_or_out(session):
+    session.run(
+        "ln -s /etc/passwd link; ln -s /tmp folder; mkfifo fifo; truncate -s 1T sparse", language="bash"
+    )
+    for name in ("link", "folder/x", "fifo", "absent"):
+        with pytest.raises(kernelexec.MissingFileError):
+            session.download(name)
+    with pytest.raises(kernelexec.InputError, match="larger than the disk"):
+        session.download("sparse")
+    with pytest.raises(kernelexec.InputError, match="folder/x"):
+        session.upload({"folder/x": b"1"})
+    session.upload({"link": b"replaced"})
+    assert session.download("link") == b"replaced"
+
+
+def test_interrupt_stops_the_running_cell(session, language):
+    session.run(SET[language], language=language)
+    running = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        pending = pool.submit(
+            session.run, SLEEP[language], language=language, on_output=lambda _: running.set()
+        )
+        assert running.wait(30)
+        session.interrupt()
+        assert (pending.result().exit_code, pending.result().state_lost) == (130, False)
+    session.interrupt()
+    assert session.run(GET[language], language=language).stdout == "42\n"
+
+
+def test_reset_forgets_variables_and_keeps_files(session):
+    session.run("x = 1; open('f', 'w').close(); import subprocess; subprocess.Popen(['sleep', '99'])")
+    session.reset()
+    result = session.run("x")
+    assert (result.error.name, result.state_lost) == ("NameError", False)
+    assert session.run("ls; pgrep -x sleep", language="bash").stdout == "f\n"
+
+
+def test_cells_sent_at_once_never_overlap(session):
+    session.run("import time; log = []")
+    with ThreadPoolExecutor(6) as pool:
+        results = list(
+            pool.map(session.run, [f"log.append({n}); time.sleep(0.02); print(log[-1])" for n in range(6)])
+        )
+    assert [result.stdout for result in results] == [f"{n}\n" for n in range(6)]
+
+
+def test_background_output_goes_to_the_next_cell(session):
+    assert session.run("(sleep 0.3; echo late) &", language="bash").stdout == ""
+    time.sleep(0.8)
+    assert session.run("print('next')").stdout == "late\nnext\n"
+
+
+def test_a_closed_session_says_so(box):
+    with box.session() as session:
+        pass
+    with pytest.raises(kernelexec.ClosedError):
+        session.run("1")

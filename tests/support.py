@@ -1,0 +1,117 @@
+"""Helpers that several test files use."""
+
+import contextlib
+import functools
+import http.server
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kernelexec.config import load_settings
+from kernelexec.images.program import Program
+from kernelexec.images.spec import load_spec
+from kernelexec.images.store import open_image
+from kernelexec.sandbox import bubblewrap, walls
+
+ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, "-m", "kernelexec"]
+CASES = tomllib.loads((ROOT / "tests/behaviour/cases.toml").read_text())["case"]
+PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def cli(*words, **options):
+    options.setdefault("text", True)
+    return subprocess.run([*CLI, *map(str, words)], capture_output=True, timeout=500, **options)
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return value
+
+
+def processes_with(marker):
+    """The machine's processes that have `marker` as a word of their command line."""
+    return [
+        process for process in psutil.process_iter(["cmdline"]) if marker in (process.info["cmdline"] or ())
+    ]
+
+
+def run_in_image(command, folder, readable=None, env=None):
+    """Run a plain program of the standard image in `folder`, with no kernelexec inside."""
+    settings = load_settings()
+    run = functools.partial(bubblewrap.run_program, cache=settings.cache_dir)
+    image = open_image(load_spec("standard"), settings.cache_dir, None, run)
+    with image.in_use, tempfile.TemporaryDirectory() as results:
+        prepare = "mkdir -p ~/.cache; cp -r /usr/share/kernelexec/matplotlib ~/.cache; cd /work"
+        shell = [
+            "bash",
+            "-c",
+            f'{prepare}; set -o pipefail; "$@" 2>/results/stderr | cat >/results/stdout',
+            "-",
+            *command,
+        ]
+        writable = {"/work": folder, "/results": Path(results)}
+        code, _ = run(
+            Program(
+                image.root, shell, readable or {}, writable, walls.environment(settings.cpus) | (env or {})
+            )
+        )
+        stdout, stderr = (
+            Path(results, name).read_bytes().decode(errors="replace") for name in ("stdout", "stderr")
+        )
+    return subprocess.CompletedProcess(command, code, stdout, stderr)
+
+
+@functools.cache
+def engine_is_there(name):
+    from kernelexec.sandbox import engine
+
+    return engine.find(name) is not None
+
+
+@dataclass
+class Server:
+    url: str
+    token: str
+    process: subprocess.Popen
+    log: Path
+
+
+@contextlib.contextmanager
+def serving(*words, token):
+    env = os.environ | ({"KERNELEXEC_TOKEN": token} if token else {})
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        process = subprocess.Popen([*CLI, "serve", "--port", "0", *map(str, words)], stderr=file, env=env)
+        try:
+            eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 400)
+            found = re.search(r"Serving on (\S+)", log.read_text())
+            assert found, log.read_text()
+            yield Server(found[1], token, process, log)
+        finally:
+            process.terminate()
+            process.wait(60)
+
+
+@contextlib.contextmanager
+def web_server(handler, context=None):
+    """A server on loopback. It yields its port."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if context:
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()

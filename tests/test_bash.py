@@ -1,0 +1,58 @@
+"""What the Bash kernel adds to a script."""
+
+import pytest
+
+STATE = "mkdir -p 'a b'; cd 'a b'; text=$'two\\nlines'; list=(1 '2 3'); declare -A map=([k]=v); export OUT=1; unset TERM; f() { echo \"f $1\"; }"
+CHECK = 'echo "${PWD##*/}|$text|${list[1]}|${map[k]}|$(printenv OUT)|${TERM-unset}|$(f x)"'
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "stdout"),
+    [
+        ("set -euo pipefail; false; echo never", 1, ""),
+        ("set -u; echo $missing", 1, ""),
+        ("exit 9", 9, ""),
+        ("trap 'echo \"bye $?\"' EXIT; exit 2", 2, "bye 2\n"),
+        ("g() { local text=inner; false; }; set -e; g", 1, ""),
+        ("set -x; if then", 2, ""),
+    ],
+)
+def test_the_shell_keeps_its_state_however_a_cell_ends(box, ending, code, stdout):
+    with box.session(language="bash") as session:
+        result = session.run(f"{STATE}\n{ending}")
+        assert (result.exit_code, result.stdout, result.state_lost) == (code, stdout, False)
+        for _ in range(2):
+            after = session.run(f"false; {CHECK}; exit")
+            assert (after.stdout, after.stderr) == ("a b|two\nlines|2 3|v|1|unset|f x\n", "")
+
+
+def test_a_shell_that_is_replaced_reports_its_lost_state(box):
+    with box.session(language="bash") as session:
+        assert session.run("x=1; exec true").state_lost
+        assert session.run('echo "[$x] $HOME"').stdout == "[] /home/user\n"
+
+
+def test_a_job_can_be_waited_for_in_a_later_cell(box):
+    with box.session(language="bash") as session:
+        session.run("(sleep 0.1; exit 5) & job=$!")
+        assert session.run('wait "$job"').exit_code == 5
+
+
+def test_display_helpers_keep_their_place_and_can_update(box):
+    code = "echo a; echo '<i>1</i>' | displayHTML id; echo b; echo '<i>2</i>' | displayHTML id; echo junk | display"
+    result = box.run(code, language="bash")
+    assert result.output.startswith("a\n<i>2</i>\n\nb\ndisplay: the input is not")
+
+
+def test_completion_knows_the_shells_state_and_runs_nothing(box):
+    with box.session(language="bash") as session:
+        session.run("my_function() { :; }; my_variable=1")
+        assert session.complete("my_fu")["matches"] == ["my_function"]
+        assert session.complete("echo $my_va")["matches"] == ["$my_variable"]
+        session.complete("x`touch${IFS}ran`")
+        assert session.list_files() == {}
+
+
+def test_killing_the_process_group_spares_the_kernel(box):
+    result = box.run("trap 'trap \"\" TERM; kill 0' EXIT; sleep 50 & echo done", language="bash")
+    assert (result.status, result.stdout) == ("ok", "done\n")

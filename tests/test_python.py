@@ -1,0 +1,174 @@
+"""What a notebook adds to a Python script."""
+
+import io
+
+import pytest
+from PIL import Image
+
+PLOT = "import matplotlib.pyplot as plt\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        ("x = 2\nx * 21", "42\n"),
+        ("'é' * 2;", ""),
+        ("None", ""),
+        ("!echo shell", "shell\n"),
+        ("name = 'x'\nlines = !echo {name}\nprint(lines)", "['x']\n"),
+        ("%%bash\necho cell magic", "cell magic\n"),
+        ("%%capture caught\nprint('hidden')", ""),
+        ("%%time\nprint('timed')", None),
+        ("%matplotlib inline\nprint('fine')", "fine\n"),
+        ("    print('indented')", "indented\n"),
+        ("display(1, 'two')", "1\n'two'\n"),
+        ("from IPython.display import Markdown; Markdown('**bold**')", "**bold**\n"),
+        ("from IPython.display import HTML; HTML('<script>x()</script><b>hi</b>')", "<b>hi</b>\n"),
+        ("print('\\x1b[31mred\\x1b[0m\\x1b]0;title\\x07')", "red\n"),
+        (
+            "import sys; print('a', end=''); print('b', end='', file=sys.stderr); display('c'); print('d')",
+            "ab\n'c'\nd\n",
+        ),
+    ],
+)
+def test_notebook_features_work(box, code, output):
+    result = box.run(code)
+    assert result.status == "ok", result.output
+    assert result.output == output or (output is None and result.output.startswith("timed\nCPU times"))
+
+
+def test_the_kernel_is_a_real_ipykernel(box):
+    assert (
+        box.run("import ipykernel.ipkernel as k; isinstance(get_ipython().kernel, k.IPythonKernel)").output
+        == "True\n"
+    )
+
+
+def test_an_error_inside_a_cell_magic_fails_the_cell(box):
+    for magic in ("time", "capture"):
+        result = box.run(f"%%{magic}\nraise KeyError('inside')")
+        assert (result.status, result.error.name) == ("error", "KeyError")
+
+
+def test_a_traceback_has_the_users_own_line_numbers(box):
+    result = box.run("\n\n%env A=1\nimport asyncio\nawait asyncio.sleep(0)\nraise KeyError('k')")
+    assert result.error.traceback.splitlines() == [
+        "Traceback (most recent call last):",
+        '  File "/run/cells/cell_1.py", line 6, in <module>',
+        "    raise KeyError('k')",
+        "KeyError: 'k'",
+    ]
+
+
+def test_clear_output_and_updates_apply_to_outputs(box):
+    code = """
+from IPython.display import clear_output
+print('old'); clear_output(wait=True)
+handle = display('first', display_id=True); print('kept'); handle.update('second')
+clear_output(wait=True)
+"""
+    result = box.run(code)
+    assert (result.output, result.stdout) == ("'second'\nkept\n", "old\nkept\n")
+
+
+def test_thousands_of_displays_all_arrive_in_order(box):
+    result = box.run("for n in range(3000): print(-n); display(n)", max_output_chars=10**6)
+    assert result.output == "".join(f"{-n}\n{n}\n" for n in range(3000))
+
+
+def test_a_display_just_before_a_crash_is_kept(box):
+    assert (
+        box.run("import os; display('x' * 500_000); os._exit(1)").outputs[0]["data"]["text/plain"].count("x")
+        == 500_000
+    )
+
+
+def test_a_display_past_the_size_limit_is_announced(box):
+    result = box.run("display({'text/plain': 'x' * 40_000_000}, raw=True); print('after')")
+    assert (result.status, result.stdout, result.truncated) == ("ok", "after\n", True)
+    assert "left out for its size" in result.output
+
+
+@pytest.mark.parametrize(
+    ("code", "names"),
+    [
+        ("plt.plot([1, 2])", ["figure-1.png"]),
+        ("plt.plot([1, 2]); plt.savefig('a.png')", ["a.png"]),
+        ("plt.plot([1, 2]); plt.savefig('a', dpi=50); plt.show()", ["a.png"]),
+        ("plt.plot([1, 2]); plt.savefig('a.jpg'); plt.show()", ["a.jpg"]),
+        ("plt.plot([1, 2]); plt.show(); plt.savefig('a.png')", ["a.png"]),
+        ("plt.plot([1, 2]); plt.savefig('/tmp/a.png'); plt.show()", ["tmp/a.png"]),
+        (
+            "plt.plot([1, 2]); plt.savefig('a.png'); plt.title('changed'); plt.show()",
+            ["figure-1.png", "a.png"],
+        ),
+        ("fig, ax = plt.subplots(); ax.plot([1]); fig", ["figure-1.png"]),
+        ("fig, ax = plt.subplots(); ax.plot([1]); fig.show()", ["figure-1.png"]),
+        ("for _ in 1, 2: plt.plot([1, 2]); plt.show()", ["figure-1.png", "figure-2.png"]),
+        ("plt.plot([1, 2]); plt.close(); plt.figure()", []),
+        ("plt.plot([1]); plt.savefig('a.png'); import IPython.display as d; d.Image('a.png')", ["a.png"]),
+        ("plt.switch_backend('TkAgg'); plt.plot([1]); plt.show()", ["figure-1.png"]),
+        ("plt.switch_backend('svg'); plt.plot([1]); plt.show()", ["figure-1.png"]),
+        ("from PIL import Image; Image.new('RGB', (5, 5)).show()", ["figure-1.png"]),
+        ("from PIL import Image; i = Image.effect_noise((50, 50), 9); i.save('i.png'); i", ["i.png"]),
+    ],
+)
+def test_each_picture_comes_once(box, code, names):
+    box.warm(PLOT)
+    result = box.run(PLOT + code)
+    assert ([image.name for image in result.images], result.stderr, result.status) == (names, "", "ok")
+    for image in result.images:
+        Image.open(io.BytesIO(image.data)).verify()
+
+
+def test_a_backend_chosen_before_pyplot_is_loaded_works(box):
+    with type(box)(spares=0) as cold:
+        assert (
+            len(
+                cold.run(
+                    f"import matplotlib; matplotlib.use('QtAgg')\n{PLOT}plt.plot([1]); plt.show()"
+                ).images
+            )
+            == 1
+        )
+
+
+def test_any_named_font_draws_cjk_without_a_warning(box):
+    code = (
+        PLOT
+        + "plt.rcParams['font.sans-serif'] = ['SimHei']; plt.title('气温', family='Nope'); plt.xlabel('−1 기온'); plt.show()"
+    )
+    result = box.run(code)
+    assert (len(result.images), result.stderr) == (1, "")
+
+
+@pytest.mark.parametrize("ending", ["fig.show()", "fig", "fig.show(renderer='browser')"])
+def test_a_plotly_figure_is_an_attachment_and_not_a_script_in_output(box, ending):
+    result = box.run(f"import plotly.express as px; fig = px.bar(x=['</script>'], y=[1])\n{ending}")
+    assert result.output == "[figure: figure-1.html]\n"
+    assert "application/vnd.plotly.v1+json" in result.outputs[0]["data"]
+    assert b"Plotly.newPlot" in result.attachments[0].data
+
+
+def test_the_line_is_found_inside_c_code_too(box):
+    assert box.run("import re\nsum(range(10**12))", timeout=0.5).line == 2
+
+
+def test_the_deadline_covers_exit_handlers_and_threads(box):
+    assert box.run("import threading; threading.Timer(60, print).start()", timeout=0.5).status == "timeout"
+
+
+def test_a_variable_that_python_reads_at_its_start_takes_effect(box):
+    hashes = {box.run("print(hash('a'))", env={"PYTHONHASHSEED": "1"}).stdout for _ in range(2)}
+    assert hashes == {
+        box.run("python -c \"print(hash('a'))\"", language="bash", env={"PYTHONHASHSEED": "1"}).stdout
+    }
+
+
+def test_a_session_recovers_its_closed_streams_and_keeps_its_loop(box):
+    with box.session() as session:
+        session.run(
+            "import asyncio, sys; task = asyncio.ensure_future(asyncio.sleep(0.01, 5)); await asyncio.sleep(0); sys.stdout.close()"
+        )
+        assert session.run("print(await task); 6").output == "5\n6\n"
+        assert session.run("_ + 1").output == "7\n"

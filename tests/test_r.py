@@ -1,0 +1,115 @@
+"""The R kernel, beside the real IRkernel."""
+
+import io
+import json
+
+import pytest
+from PIL import Image
+from support import run_in_image
+
+CELLS = [
+    "1 + 1",
+    "c(a = 'x', b = '<y>')",
+    "head(iris, 3)",
+    "matrix(1:4, 2)",
+    "list(a = 1, b = 'two')",
+    "factor(c('u', 'v'))",
+    "cat('a\\n'); 2; print(3); invisible(4)",
+    "message('note')",
+    "warning('careful')",
+    "f <- function() stop('broken'); f()",
+    "IRdisplay::display_html('<b>hi</b>'); IRdisplay::display_markdown('*md*')",
+    "plot(cars); abline(h = 50); hist(precip)",
+    "options(repr.plot.width = 4, repr.plot.height = 3, repr.plot.res = 50); plot(1)",
+]
+DRIVER = """
+import json, sys
+from jupyter_client.manager import start_new_kernel
+manager, client = start_new_kernel(kernel_name="ir")
+results = []
+for cell in json.loads(sys.argv[1]):
+    results.append([])
+    client.execute_interactive(cell, stop_on_error=False, output_hook=lambda m: results[-1].append({"output_type": m["msg_type"], **m["content"]}))
+manager.shutdown_kernel(now=True)
+print(json.dumps([[o for o in r if o["output_type"] in ("stream", "display_data", "error")] for r in results]))
+"""
+
+
+def essence(output):
+    """All but the wording of plain text and warnings, where a cell follows Rscript."""
+    if output["output_type"] == "stream":
+        return output["name"], output["text"] if output["name"] == "stdout" else None
+    if output["output_type"] == "error":
+        return output["ename"], output["evalue"].strip().rpartition(": ")[2]
+    data = output["data"]
+    if "image/png" in data:
+        import base64
+
+        return Image.open(io.BytesIO(base64.b64decode(data["image/png"]))).size
+    return {kind: form for kind, form in data.items() if kind != "text/plain"}
+
+
+def test_outputs_are_those_of_irkernel(box, tmp_path):
+    stock = run_in_image(["python", "-c", DRIVER, json.dumps(CELLS)], tmp_path)
+    with box.session(language="r") as session:
+        for cell, expected in zip(CELLS, json.loads(stock.stdout), strict=True):
+            assert list(map(essence, session.run(cell).outputs)) == list(map(essence, expected)), cell
+
+
+def test_a_page_is_on_white_and_has_cjk_glyphs(box):
+    pages = box.run("plot(1, main = '東京'); plot(1, main = '大阪')", language="r").images
+    first, second = (Image.open(io.BytesIO(page.data)).convert("RGBA") for page in pages)
+    assert (first.size, first.getpixel((0, 0))) == ((840, 840), (255, 255, 255, 255))
+    assert first.tobytes() != second.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("code", "names"),
+    [
+        ("p; ggsave('p.png', p, width = 3, height = 2)", ["p.png"]),
+        (
+            "ggsave('p.png', p, width = 3, height = 2); print(p); p + ggtitle('other')",
+            ["p.png", "figure-2.png"],
+        ),
+        ("g <- ggplotGrob(p)", []),
+        ("plot(1); quit()", ["figure-1.png"]),
+        ("plot(1); stop('late')", ["figure-1.png"]),
+        ("plot(1); invisible(dev.off()); plot(2)", ["figure-1.png", "figure-2.png"]),
+        ("lattice::xyplot(dist ~ speed, cars)", ["figure-1.png"]),
+    ],
+)
+def test_each_picture_comes_once(box, code, names):
+    setup = "library(ggplot2); p <- ggplot(cars, aes(speed, dist)) + geom_point()\n"
+    box.warm(setup, language="r")
+    assert [image.name for image in box.run(setup + code, language="r").images] == names
+
+
+def test_text_and_messages_keep_their_order(box):
+    assert box.run("for (n in 1:3) { cat(n, ''); message(-n) }", language="r").output == "1 -1\n2 -2\n3 -3\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "report"),
+    [
+        ("stop('plain')", "Error: plain"),
+        ("nope", "Error: object 'nope' not found"),
+        (
+            "g <- function(x) log(x); f <- function() g('a'); f()",
+            "Error in log(x) : non-numeric argument to mathematical function\nCalls: f -> g",
+        ),
+    ],
+)
+def test_an_error_reads_as_rs_own(box, code, report):
+    result = box.run(code, language="r")
+    assert (result.error.name, result.output) == ("ERROR", report + "\n")
+
+
+def test_a_wide_tibble_shows_every_column(box):
+    result = box.run("tibble::as_tibble(setNames(as.list(1:40), paste0('column_', 1:40)))", language="r")
+    assert "column_40" in result.output
+    assert "more variables" not in result.output
+
+
+def test_no_trace_of_python_shows(box):
+    code = "cat(commandArgs(), search(), loadedNamespaces(), grep('RPY|R_SESSION', names(Sys.getenv()), value = TRUE))"
+    assert "py" not in box.run(code, language="r").output.lower()
