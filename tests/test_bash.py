@@ -2,8 +2,8 @@
 
 import pytest
 
-STATE = "mkdir -p 'a b'; cd 'a b'; text=$'two\\nlines'; list=(1 '2 3'); declare -A map=([k]=v); export OUT=1; unset TERM; f() { echo \"f $1\"; }"
-CHECK = 'echo "${PWD##*/}|$text|${list[1]}|${map[k]}|$(printenv OUT)|${TERM-unset}|$(f x)"'
+STATE = "mkdir -p 'a b'; cd 'a b'; text=$'two\\nlines'; list=(1 '2 3'); declare -A map=([k]=v); export OUT=1; unset PAGER; f() { echo \"f $1\"; }"
+CHECK = 'echo "${PWD##*/}|$text|${list[1]}|${map[k]}|$(printenv OUT)|${PAGER-unset}|$(f x)"'
 
 
 @pytest.mark.parametrize(

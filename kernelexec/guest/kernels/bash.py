@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import os
+import re
 import select
 import shlex
 import signal
@@ -20,6 +21,7 @@ from .streams import set_aside
 
 _HERE = Path(__file__).parent
 _STATE = Path("/run/bash-state")
+_STOPPED = Path("/run/bash-stopped")
 # bash_kernel's helpers print a line that names a file. Here it goes to the kernel, which answers once
 # the display is out.
 _HELPERS = build_cmds().replace(">&2", '>&"$__kernel_reports"; read -r -u "$__kernel_answers" _')
@@ -49,9 +51,9 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
     def enter(self, request: dict[str, Any]) -> None:
         self._reports, reports = _pipe()
         answers, self._answers = _pipe()
-        self._passed = {"reports": reports, "answers": answers, "position": set_aside(self.position)}
+        self._passed = {"reports": reports, "answers": answers}
         names = "".join(f"__kernel_{name}={number}\n" for name, number in self._passed.items())
-        self._prelude = f"{names}__kernel_state={_STATE}\n{self._prelude}"
+        self._prelude = f"{names}__kernel_state={_STATE}\n__kernel_stopped={_STOPPED}\n{self._prelude}"
         _STATE.unlink(missing_ok=True)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, self._interrupt)
@@ -108,6 +110,10 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self.started()
         status = self._wait()
         self._interruptible = False
+        if status and _STOPPED.exists():
+            if line := _line_of(_STOPPED.read_text(errors="replace"), code):
+                self.write_position(path, line)
+            _STOPPED.unlink()
         if last or self._shell is None or self._shell.returncode is None:
             return Outcome(status)
         self._forget_shell()
@@ -148,6 +154,15 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._tell_shell(f"{options} -- {shlex.quote(word)} >/run/bash-completions 2>/dev/null")
         self._wait()
         return Path("/run/bash-completions").read_text(errors="replace")
+
+
+def _line_of(command: str, code: str) -> int | None:
+    """The one line of `code` that has `command`. Bash respaces commands, and spells redirections its own way."""
+    wanted = "".join(re.split(r"\s\d?[<>&]|\n", command)[0].split())
+    lines = [(number, "".join(line.split())) for number, line in enumerate(code.split("\n"), 1)]
+    whole = [number for number, line in lines if line == wanted]
+    found = whole or [number for number, line in lines if wanted in line and not line.startswith("#")]
+    return found[0] if len(found) == 1 else None
 
 
 def _image(filename: str) -> dict[str, Any]:

@@ -1,14 +1,8 @@
 # Read by the shell before any cell.
 unset BASH_ENV
 
-__kernel_interrupted() {
-    local frame
-    for ((frame = 1; frame < ${#BASH_SOURCE[@]}; frame++)); do
-        printf 'File "%s", line %s\n' "${BASH_SOURCE[frame]}" "${BASH_LINENO[frame - 1]}"
-    done >&"$__kernel_position"
-    exit 130
-}
-trap '{ __kernel_interrupted; } 2>/dev/null' INT
+# In a signal's trap, Bash has forgotten the line that it was on, but not the command.
+trap '{ builtin printf "%s" "$BASH_COMMAND" >|"$__kernel_stopped"; exit 130; } 2>/dev/null' INT
 
 # The rest serves sessions. Strict mode and tracing last for one cell, as they would for one script.
 __kernel_done() {

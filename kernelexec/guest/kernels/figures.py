@@ -55,6 +55,8 @@ def _saved_bundle(target: Any) -> dict[str, bytes] | None:
 
 
 def _bundle(figure: Any, **_: Any) -> dict[str, bytes] | None:
+    if not _is_drawn_on(figure):
+        return None
     picture = _picture(figure)
     if picture.bundle is None:
         options = {"format": "png", "bbox_inches": "tight", "pil_kwargs": {"compress_level": 3}}

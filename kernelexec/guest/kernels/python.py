@@ -100,15 +100,16 @@ class PythonKernel(CellKernel, IPythonKernel):  # type: ignore[misc]
 
     def _execute(self, path: Path, code: str) -> None:
         self.started()
-        shell = self.shell
-        shell.events.trigger("pre_execute")
+        self.shell.events.trigger("pre_execute")
+        self.run_code(code, str(path))
+
+    def run_code(self, code: str, path: str) -> None:
         # Kept in memory too, so that tracebacks outlive the file.
-        linecache.cache[str(path)] = (len(code), None, code.splitlines(keepends=True), str(path))
-        *statements, last_value = _compile(code, str(path), shell)
-        for statement in statements:
-            self._evaluate(statement)
+        linecache.cache[path] = (len(code), None, code.splitlines(keepends=True), path)
+        statements, last_value = _compile(code, path, self.shell)
+        self._evaluate(statements)
         if last_value and (value := self._evaluate(last_value)) is not None:
-            shell.show_value(value)
+            self.shell.show_value(value)
 
     def _evaluate(self, code: Any) -> Any:
         value = eval(code, self.shell.user_ns)

@@ -22,8 +22,13 @@ def end_script(shell: Any) -> None:
     for item in pending:
         if not isinstance(item, io.IOBase):
             ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
-    # Wrappers are closed before what they wrap, whichever of them was made first.
-    for file in sorted(files, key=_depth):
+    # Wrappers go before what they wrap, whichever of them was made first.
+    files.sort(key=_depth)
+    for file in files:
+        if isinstance(file, _BUFFERS):
+            with contextlib.suppress(Exception):
+                file.flush()
+    for file in files:
         with contextlib.suppress(Exception):
             file.close()
     # Extension types may write their files only when they are freed. That is of no use to plain data.
@@ -32,6 +37,7 @@ def end_script(shell: Any) -> None:
         gc.collect()
 
 
+_BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _WRITERS_ON_FREE = {"h5py", "netCDF4", "tables", "_dbm", "_gdbm", "duckdb"}
 _FINALIZED_MODULES = {"zipfile", "tarfile", "shelve", "dbm", "wave", "tempfile", "pyarrow", "xlsxwriter"}
 
@@ -47,9 +53,4 @@ def _is_finalized(kind: type) -> bool:
 def _depth(file: io.IOBase) -> int:
     if isinstance(file, io.TextIOBase):
         return 0
-    if isinstance(file, io.FileIO):
-        return 4
-    if isinstance(file, io.BufferedWriter | io.BufferedRandom):
-        with contextlib.suppress(ValueError):
-            return 3 if isinstance(file.raw, io.FileIO) else 1
-    return 2
+    return 3 if isinstance(file, io.RawIOBase) else 2 if isinstance(file, _BUFFERS) else 1

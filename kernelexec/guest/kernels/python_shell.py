@@ -7,6 +7,7 @@ import traceback
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.interactiveshell import ExecutionResult
 
 _OWN_FOLDERS = ("/kernelexec_guest/", "/IPython/", "/ipykernel/")
 _LONGEST_TRACEBACK = 200_000
@@ -21,6 +22,8 @@ class ScriptShell(ZMQInteractiveShell):
         config.InteractiveShell.cache_size = 0
         super().__init__(**options)
         del self.config["IPKernelApp"]  # tqdm takes it to mean that widgets can be shown.
+        for name in ("_", "__", "___"):
+            self.user_ns.pop(name, None)
         self.set_hook("show_in_pager", _print_page, 0)
 
     def init_environment(self) -> None:
@@ -30,6 +33,18 @@ class ScriptShell(ZMQInteractiveShell):
         """Keep In, Out, and IPython's own exit and open, out of the cell's globals."""
         self.user_ns.update(__doc__=None, __annotations__={}, __cached__=None)
         self.user_ns.pop("__builtin__", None)
+
+    def enable_gui(self, gui: Any = None) -> None:
+        """There is no screen."""
+
+    def enable_matplotlib(self, gui: Any = None) -> tuple[None, str]:
+        """Figures are shown whatever `%matplotlib` asks for."""
+        return None, "inline"
+
+    def run_cell(self, raw_cell: str, *_: Any, **__: Any) -> ExecutionResult:
+        """For magics such as `%%capture`. IPython's own would report an error, and then succeed."""
+        self.kernel.run_code(raw_cell, "<cell magic>")
+        return ExecutionResult(None)
 
     def show_value(self, value: Any) -> None:
         data, metadata = self.display_formatter.format(value)  # type: ignore[union-attr]

@@ -59,14 +59,14 @@ class RKernel(CellKernel):
         self._api.Rf_initialize_R(len(options), options)
         self._api.R_Interactive = False
         self._api.setup_Rmainloop()
+        self._on_interrupt = ctypes.create_string_buffer(256)
+        ctypes.CDLL(None).sigaction(signal.SIGINT, None, self._on_interrupt)
         embedded._setinitialized()
         rinterface._rinterface._register_external_symbols()
         rinterface._post_initr_setup()
         # Only the cell's own code may be interrupted: rpy2 would turn an interrupt into an exception here.
         self._suspended = ctypes.c_int.in_dll(ctypes.CDLL(f"{_R_HOME}/lib/libR.so"), "R_interrupts_suspended")
         self._suspended.value = True
-        self._on_interrupt = ctypes.create_string_buffer(256)
-        ctypes.CDLL(None).sigaction(signal.SIGINT, None, self._on_interrupt)
 
     def preload(self, libraries: list[str]) -> None:
         self._library["preload"](self._r.StrSexpVector(libraries))
@@ -78,6 +78,7 @@ class RKernel(CellKernel):
         ctypes.CDLL(None).sigaction(signal.SIGINT, self._on_interrupt, None)
         signal.signal(REPORT_POSITION, signal.SIG_IGN)  # The line is written before each expression.
         signal.signal(signal.SIGPIPE, lambda *_: None)  # Python ignores it, and so would R's children.
+        ctypes.CDLL(None).srand(int.from_bytes(os.urandom(3)))  # tempfile() draws on this.
         _PAGES.mkdir(exist_ok=True)
         self._library["enter"](int.from_bytes(os.urandom(4)) >> 1, request["cpus"])
 
@@ -154,7 +155,7 @@ class RKernel(CellKernel):
             if ok and cell["visible"][0]:
                 ok = self._print_value()
             self._print_warnings()
-            if not ok:
+            if not (ok := ok or self._library["carries_on"]()[0]):
                 break
         self._api.R_interrupts_pending = 0
         outcome = Outcome() if ok else self._failure()

@@ -7,8 +7,12 @@ printing <- new.env(parent = globalenv())
 call_of <- function(...) as.call(list(...))
 internal <- function(name, ...) call_of(.Internal, call_of(as.name(name), ...))
 
+# With options(error = ...), Rscript goes on to the next expression.
+carries_on <- function() !is.null(getOption("error")) && inherits(cell$condition, "error")
+
 stop_cell <- function(condition) {
   cell$condition <- condition
+  if (carries_on()) return() # To R's own handling, which prints the error and runs the option.
   cell$calls <- utils::head(sys.calls(), -1L)
   invokeRestart("abort")
 }
@@ -16,7 +20,7 @@ stop_cell <- function(condition) {
 # withCallingHandlers() would put frames under the cell's code.
 guarded <- function(...) {
   handlers <- c(cell$handlers, list(error = stop_cell, interrupt = stop_cell))
-  call_of(`{`, internal(".addCondHands", names(handlers), handlers, globalenv(), NULL, TRUE), ...)
+  call_of(`{`, internal(".addGlobHands", names(handlers), handlers, globalenv(), NULL, TRUE), ...)
 }
 
 read_cell <- function(path) {

@@ -39,19 +39,19 @@ follow_plots <- function() {
 note_ggplot <- function() {
   if (!isNamespaceLoaded("ggplot2")) return()
   frames <- seq_len(sys.nframe())
-  runs <- function(target) Filter(function(n) identical(sys.function(n), target), frames)
-  if (length(saving <- runs(ggplot2::ggsave))) {
-    call <- sys.frame(saving[[1L]])
-    if (grepl("[.]png$", call$filename, ignore.case = TRUE)) {
-      plots$saved[[normalizePath(call$filename, mustWork = FALSE)]] <- call$plot
-    }
-  } else if (length(printing <- runs(utils::getS3method("print", "ggplot2::ggplot", optional = TRUE)))) {
-    own <- grDevices::dev.cur() %in% own_devices()
-    if (own || grDevices::dev.cur() == 1L) {
-      begun <- if (own) list.files(pages, sprintf("^%06d-", plots$devices))
-      page <- max(0L, as.integer(substr(begun, 8L, 13L))) + 1L
-      plots$printed[[sprintf("%06d-%06d.png", plots$devices + !own, page)]] <- sys.frame(printing[[1L]])$x
-    }
+  frame_of <- function(target) {
+    number <- Find(function(n) identical(sys.function(n), target), frames)
+    if (length(number)) sys.frame(number)
+  }
+  plot <- frame_of(utils::getS3method("print", "ggplot2::ggplot", optional = TRUE))$x
+  file <- frame_of(ggplot2::ggsave)$filename
+  own <- grDevices::dev.cur() %in% own_devices()
+  if (length(file) && grepl("[.]png$", file, ignore.case = TRUE)) {
+    plots$saved[[file.path(normalizePath(dirname(file)), basename(file))]] <- plot
+  } else if (own || grDevices::dev.cur() == 1L) {
+    begun <- if (own) list.files(pages, sprintf("^%06d-", plots$devices))
+    page <- max(0L, as.integer(substr(begun, 8L, 13L))) + 1L
+    plots$printed[[sprintf("%06d-%06d.png", plots$devices + !own, page)]] <- plot
   }
 }
 
