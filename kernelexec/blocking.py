@@ -10,7 +10,6 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from .config import ENV_PREFIX, POOL_SETTINGS
-from .contract import Backend
 from .interpreter import AsyncInterpreter
 from .result import Result
 from .session import AsyncSession
@@ -74,9 +73,9 @@ class Interpreter:
         self._wrap(AsyncInterpreter(config=config, **settings))
 
     @classmethod
-    def over(cls, make_backend: Callable[[], Backend]) -> Self:
+    def over(cls, core: AsyncInterpreter) -> Self:
         self = cls.__new__(cls)
-        self._wrap(AsyncInterpreter.over(make_backend))
+        self._wrap(core)
         return self
 
     def _wrap(self, core: AsyncInterpreter) -> None:

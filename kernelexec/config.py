@@ -43,7 +43,7 @@ _SANDBOX_FOLDERS = (
 )  # fmt: skip
 
 
-def _language(value: Any) -> Any:
+def language_of(value: Any) -> Any:
     name = _lowered(value)
     return _LANGUAGE_ALIASES.get(name, name) if isinstance(name, str) else value
 
@@ -110,7 +110,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    language: Annotated[Language, BeforeValidator(_language)] = Field(
+    language: Annotated[Language, BeforeValidator(language_of)] = Field(
         default="python", description="python, r or bash"
     )
     timeout: Seconds | None = Field(
@@ -290,10 +290,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     return values
 
 
-def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
+def explain(problems: Iterable[Mapping[str, Any]], known: Iterable[str] = ()) -> str:
     """Pydantic's findings as plain sentences. They leave out the values, which may be secret."""
     sentences = []
-    for problem in error.errors():
+    for problem in problems:
         place = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden" and (names := sorted(known)):
             close = difflib.get_close_matches(place, names, 1)
@@ -317,4 +317,4 @@ def _validated(values: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise InputError(f"Bad setting: {explain(error, Settings.model_fields)}") from None
+        raise InputError(f"Bad setting: {explain(error.errors(), Settings.model_fields)}") from None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -76,3 +77,11 @@ class Backend(Protocol):
     async def open(self, setup: Setup) -> OpenSession: ...
 
     async def close(self) -> None: ...
+
+
+async def relay(chunks: Iterable[Chunk], listener: Listener) -> None:
+    """Pass on output from another machine, no faster than the listener takes it."""
+    for chunk in chunks:
+        while listener.is_full:
+            await asyncio.sleep(0.005)
+        listener.push(chunk)

@@ -142,6 +142,10 @@ class AsyncInterpreter:
         """The settings, languages, packages and tools that a call would get."""
         return await self.caller.do(self._backend.offer(self._setup(None, tools, None, settings)))
 
+    def offer_now(self, *, tools: Tools | None = None, **settings: Any) -> Offer:
+        """`offer`, for code that cannot await. It starts no sandbox, so it blocks only briefly."""
+        return Job(self._backend.offer(self._setup(None, tools, None, settings))).future.result()
+
     async def close(self) -> None:
         """Kill every sandbox, and return once nothing of them is left."""
         if not self._closed:

@@ -46,10 +46,10 @@ class ToolCall:
 
 
 class Chunk(str):
-    """Text for `on_output`. `kind` is `stdout`, `stderr`, `display`, `error` or `notice`."""
+    """Text for `on_output`. `kind` is `stdout`, `stderr`, `display`, `update`, `clear`, `error` or `notice`."""
 
     kind: str
-    output: Output | None  # The nbformat output, for a display or an error.
+    output: Output | None  # The Jupyter message's content, with its type in `output_type`.
 
     def __new__(cls, text: str, kind: str = "stdout", output: Output | None = None) -> Self:
         chunk = super().__new__(cls, text)

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from .contract import Backend, Listener, Offer, OpenSession, Setup, Uploads
-from .delivery import Caller, OnOutput, close_with
+from .delivery import Caller, Job, OnOutput, close_with
 from .errors import ClosedError
 from .export.history import History
 from .inputs import Files, check_code, check_files, describe
 from .result import Input, Result, check_name
-from .threads import in_thread
+from .threads import in_thread, off_loop
 
 _T = TypeVar("_T")
 
@@ -144,6 +144,10 @@ class AsyncSession:
         """The settings, languages, packages and tools that this session has."""
         return await self.caller.do(self._link.backend.offer(self._link.setup))
 
+    def offer_now(self) -> Offer:
+        """`offer`, for code that cannot await. It starts no sandbox, so it blocks only briefly."""
+        return Job(self._link.backend.offer(self._link.setup)).future.result()
+
     def note(self, markdown: str) -> None:
         """Add a Markdown cell to the notebook, after the cells so far."""
         self._link.history.add(check_code(markdown))
@@ -152,14 +156,14 @@ class AsyncSession:
         from .export.notebook import build_notebook
 
         entries = self._link.history.entries()
-        return await self.caller.do(_off_loop(lambda: build_notebook(entries)))
+        return await self.caller.do(off_loop(lambda: build_notebook(entries)))
 
     async def save_notebook(self, path: str | os.PathLike[str]) -> Path:
         """Write the cells so far as a notebook. This works after `close` too."""
         from .export.notebook import write_notebook
 
         notebook = await self.notebook()
-        return await self.caller.do(_off_loop(lambda: write_notebook(notebook, path)))
+        return await self.caller.do(off_loop(lambda: write_notebook(notebook, path)))
 
     async def close(self) -> None:
         if os.getpid() == self._pid:
@@ -174,7 +178,3 @@ class AsyncSession:
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
-
-
-async def _off_loop(work: Callable[[], _T]) -> _T:
-    return await in_thread(work)

@@ -73,6 +73,10 @@ def in_thread(function: Callable[..., _T], *arguments: Any) -> asyncio.Future[_T
     return future
 
 
+async def off_loop(work: Callable[[], _T]) -> _T:
+    return await in_thread(work)
+
+
 def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
     while True:
         try:

@@ -58,7 +58,7 @@ class Tool:
                 bound.arguments[place] = self._checks[place].validate_python(value)
         except ValidationError as error:
             raise ToolRefusedError(
-                f"Bad call to {self.name}{self.signature}: {place}: {explain(error)}"
+                f"Bad call to {self.name}{self.signature}: {place}: {explain(error.errors())}"
             ) from None
         except (TypeError, ValueError) as error:
             raise ToolRefusedError(

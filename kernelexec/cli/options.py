@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
+import pkgutil
 from pathlib import Path
 from typing import Any
 
 from ..blocking import Interpreter
-from ..config import Settings, read_text
+from ..config import POOL_SETTINGS, Settings, read_text
 from ..errors import InputError
+from ..interpreter import AsyncInterpreter
 
 _PAIRS = {"env": ("--env", "NAME=VALUE"), "mounts": ("--mount", "TARGET=FOLDER")}
 _LISTS = {"packages": ("--package", "REQUIREMENT"), "allow_hosts": ("--allow-host", "HOST")}
@@ -82,10 +84,36 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_interpreter(arguments: argparse.Namespace, **defaults: Any) -> Interpreter:
+def add_tools(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tool",
+        action="append",
+        default=[],
+        dest="tools",
+        metavar="MODULE:FUNCTION",
+        help="a function that cells may call",
+    )
+
+
+def given_tools(arguments: argparse.Namespace) -> list[Any]:
+    try:
+        return [pkgutil.resolve_name(name) for name in arguments.tools]
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot load a --tool: {error}. Its module must be installed, or on PYTHONPATH."
+        ) from None
+
+
+def open_core(arguments: argparse.Namespace, **defaults: Any) -> AsyncInterpreter:
+    """`defaults` are what the command would choose, unless a flag says otherwise."""
     settings = given_settings(arguments)
     if arguments.url:
-        from ..remote import connect
+        from ..remote import connect_async
 
-        return connect(arguments.url, **settings)
-    return Interpreter(**defaults | settings)
+        wanted = {name: value for name, value in defaults.items() if name not in POOL_SETTINGS}
+        return connect_async(arguments.url, **wanted | settings)
+    return AsyncInterpreter(**defaults | settings)
+
+
+def open_interpreter(arguments: argparse.Namespace, **defaults: Any) -> Interpreter:
+    return Interpreter.over(open_core(arguments, **defaults))

@@ -50,9 +50,13 @@ class _Printer:
     def __init__(self) -> None:
         self._filters = {False: TerminalFilter(), True: TerminalFilter()}
         self._line_is_open = False
+        self._last_shown = ""
 
     def __call__(self, chunk: Chunk) -> None:
-        is_error = chunk.kind not in ("stdout", "display")
+        if not chunk or (chunk.kind == "update" and chunk == self._last_shown):
+            return
+        self._last_shown = chunk if chunk.output else self._last_shown
+        is_error = chunk.kind in ("stderr", "error", "notice")
         file = sys.stderr if is_error else sys.stdout
         start = "\n" if self._line_is_open and chunk.kind not in ("stdout", "stderr") else ""
         file.buffer.write((start + self._filters[is_error].feed(chunk)).encode(errors="replace"))

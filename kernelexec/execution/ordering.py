@@ -40,7 +40,8 @@ class Sequencer:
         parts = self._mark.split(data) if b"\xff" in data else [data]
         self._add_text(stream, parts[0])
         for number, flag, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            self._reached[stream] = max(self._reached[stream], int(number))
+            if 0 < int(number) - self._reached[stream] < 10:  # An interrupt can skip one. More is forgery.
+                self._reached[stream] = int(number)
             self.cells_begun += flag == b"b" and stream == 0
             self._add_text(stream, text)
 

@@ -78,6 +78,7 @@ class Transcript:
             self.add_text(content["name"], content["text"])
         elif message.kind == "clear_output":
             self._clear_is_due = True
+            self.tell(Chunk("", "clear", {"output_type": message.kind, "wait": bool(content.get("wait"))}))
             if not content.get("wait"):
                 self._clear()
         elif message.kind in ("display_data", "execute_result", "update_display_data"):
@@ -108,7 +109,9 @@ class Transcript:
         if data and not is_update and self._make_room(output, message.size):
             targets.append(output)
             self.log.add_item(output)
-            self.tell(Chunk(display_text(data), "display", dict(output)))
+        if data and (is_update or id(output) in self._sizes):
+            transient = {"transient": {"display_id": identity}} if isinstance(identity, str) else {}
+            self.tell(Chunk(display_text(data), "update" if is_update else "display", output | transient))
         if not targets and isinstance(identity, str):
             self._by_id.pop(identity, None)
 

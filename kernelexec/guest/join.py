@@ -15,20 +15,26 @@ def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
     for cgroup in cgroups:
         os.write(cgroup, b"0")
         os.close(cgroup)
-    with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-        file.write(b"1000")  # If the machine runs out, cells go before the host's own programs.
+    die_first()
     linux.setns(pidfd, linux.ALL_NAMESPACES)
     os.close(pidfd)
     linux.drop_capabilities()
     if not cgroups:
         os.sched_setaffinity(0, request["affinity"])
-        _limit(resource.RLIMIT_NPROC, request["processes"])
     linux.load_filter(seccomp.program(bool(cgroups)))
+
+
+def die_first() -> None:
+    """If memory runs out, cells go before pid 1, and before the host's own programs."""
+    with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")
 
 
 def limit_kernel(request: dict[str, Any]) -> None:
     _limit(resource.RLIMIT_NOFILE, request["open_files"])
     _limit(resource.RLIMIT_CORE, 0)
+    if request["count_processes"]:
+        _limit(resource.RLIMIT_NPROC, request["processes"])
 
 
 def _limit(kind: int, wanted: int) -> None:

@@ -2,11 +2,12 @@
 
 import ctypes
 import os
+import signal
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 _PIDFD_OPEN = 434
-_PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 22, 24, 38
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _MS_NOSUID_NODEV = 6
@@ -62,6 +63,19 @@ def drop_capabilities() -> None:
     while _prctl(_PR_CAPBSET_DROP, capability) == 0:
         capability += 1
     _checked("capset", libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
+
+
+def hide_memory() -> None:
+    """Close this process's memory and descriptors to others of the same user."""
+    _checked("prctl", _prctl(_PR_SET_DUMPABLE, 0))
+
+
+def wake_on_signals() -> int:
+    """A descriptor that is readable after any signal, such as a child's end. gVisor has no pidfd."""
+    read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(write, warn_on_full_buffer=False)
+    return read
 
 
 def load_filter(program: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import select
@@ -30,26 +29,28 @@ def supervise(
     wire.send(control, {}, [shell_end, iopub_end])
     os.close(shell_end)
     os.close(iopub_end)
-    position = os.open("/run", os.O_TMPFILE | os.O_RDWR | os.O_APPEND)
+    position = os.open(name := f"/run/{request['token']}", os.O_CREAT | os.O_EXCL | os.O_RDWR | os.O_APPEND)
+    os.unlink(name)
     pid = os.fork()
     if pid == 0:
         control.close()
         _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position]}, kernel)
     for descriptor in (shell, iopub, stdout, stderr):
         os.close(descriptor)
-    ended = linux.pidfd_open(pid)
-    while ended not in select.select([control, ended], [], [])[0]:
-        command = control.recv(1)
-        with contextlib.suppress(ProcessLookupError):
-            if command == b"i":
-                os.killpg(pid, signal.SIGINT)
-            elif command == b"p":
+    woken = linux.wake_on_signals()
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if woken in select.select([control, woken], [], [])[0]:
+            os.read(woken, 64)
+        elif not (commands := control.recv(64)):
+            os.kill(pid, signal.SIGKILL)
+            return
+        else:
+            if b"p" in commands:
                 os.kill(pid, REPORT_POSITION)
                 wire.send(control, {"position": _read_position(position)})
-        if not command:
-            os.kill(pid, signal.SIGKILL)
-            break
-    wire.send(control, {"exit": os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])})
+            if b"i" in commands:
+                os.killpg(pid, signal.SIGINT)
+    wire.send(control, {"exit": os.waitstatus_to_exitcode(ended[1])})
 
 
 def _connected() -> tuple[int, int]:
@@ -93,6 +94,17 @@ def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: Ce
 
 def _shadows_loaded_module() -> bool:
     return any(name.partition(".")[0] in sys.modules for name in os.listdir(PACKAGES))
+
+
+def in_container() -> None:
+    """The supervisor as a program, given its control socket as stdin and the kernel's streams as its own."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    control, stdout, stderr = map(os.dup, (0, 1, 2))
+    for descriptor in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC), descriptor)
+    join.die_first()
+    channel = socket.socket(fileno=control)
+    supervise(channel, stdout, stderr, wire.receive(channel)[0], None)
 
 
 def main() -> None:

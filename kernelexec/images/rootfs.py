@@ -13,7 +13,7 @@ _FILES = {
     "etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
     "etc/hostname": "sandbox\n",
     "etc/resolv.conf": "",
-    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     "etc/protocols": "ip 0 IP\nicmp 1 ICMP\ntcp 6 TCP\nudp 17 UDP\n",
     "etc/os-release": 'NAME="kernelexec"\nID=kernelexec\nPRETTY_NAME="kernelexec image (conda-forge)"\n',
     "etc/timezone": "UTC\n",

@@ -67,7 +67,9 @@ def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
     try:
         file = _SpecFile.model_validate(read_toml(path))
     except ValidationError as error:
-        raise InputError(f"Bad image spec {path}: {explain(error, _SpecFile.model_fields)}") from None
+        raise InputError(
+            f"Bad image spec {path}: {explain(error.errors(), _SpecFile.model_fields)}"
+        ) from None
     if path == (_SPECS / "slim.toml").resolve():
         return Spec(path, None, file.channel, file.conda, file.pip)
     built_in = file.extends.strip().lower()

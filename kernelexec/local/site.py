@@ -70,6 +70,7 @@ class Site:
         return {
             "image": self.image.id,
             "runtime": self.started.name,
+            "limits": self.runtime.enforcement,
             "packages": list(installed.pins if installed else ()),
         }
 

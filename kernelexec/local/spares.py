@@ -37,7 +37,7 @@ class Spares:
         self._chores: set[asyncio.Task[None]] = set()
 
     def template(self, settings: Settings, code: str) -> Template:
-        if not self._count:
+        if not (self._count and self.site.runtime.forks):
             return Template(settings.language, ())
         return preloads.template_for(settings.language, code)
 

@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -25,7 +24,7 @@ from ..images.store import Image
 from ..threads import in_thread
 from . import as_root, walls
 from .cgroups import Cgroup, CgroupTree, scope_command
-from .descriptors import file_of, own, readable, receive, send, socket_pair
+from .descriptors import file_of, has_hung_up, own, readable, receive, send, socket_pair
 from .diagnosis import blocked_because
 from .runtime import KernelEnds, Limits, Template
 from .watchdog import Watchdog
@@ -62,13 +61,9 @@ def run_program(program: Program, cache: Path) -> tuple[int, str]:
     return done.returncode, done.stdout
 
 
-def _has_hung_up(channel: socket.socket) -> bool:
-    poller = select.poll()
-    poller.register(channel, select.POLLRDHUP)
-    return bool(poller.poll(0))
-
-
 class Bubblewrap:
+    forks = True
+
     def __init__(self, image: Image, settings: Settings) -> None:
         self._image, self._settings = image, settings
         self.mounts = settings.mounts
@@ -139,7 +134,7 @@ class Bubblewrap:
 
     @property
     def alive(self) -> bool:
-        return self.control.fileno() >= 0 and not _has_hung_up(self.control)
+        return not has_hung_up(self.control)
 
     @property
     def enforcement(self) -> str:
@@ -157,7 +152,7 @@ class Bubblewrap:
 
     async def template(self, template: Template) -> socket.socket:
         """The socket of a template, which takes requests even while it is starting."""
-        if (channel := self._templates.get(template)) and not _has_hung_up(channel):
+        if (channel := self._templates.get(template)) and not has_hung_up(channel):
             return channel
         if channel:
             channel.close()
@@ -234,7 +229,7 @@ class BubblewrapSandbox:
 
     @property
     def alive(self) -> bool:
-        return self._lifeline.fileno() >= 0 and not _has_hung_up(self._lifeline)
+        return not has_hung_up(self._lifeline)
 
     async def start_kernel(self, template: Template, request: dict[str, Any]) -> KernelEnds:
         assert self._init
@@ -252,7 +247,7 @@ class BubblewrapSandbox:
                     os.fchown(write, user, user)  # Or /dev/stderr could not be opened.
             entrances = self._cgroup.open_entrances() if self._cgroup else []
             passed += [self._init.fileno(), *(theirs.enter_context(file_of(n)).fileno() for n in entrances)]
-            await send(control, request | {"affinity": self._affinity})
+            await send(control, request | {"affinity": self._affinity, "count_processes": not entrances})
             try:
                 await send(await self._runtime.template(template), {}, passed)
                 theirs.close()

@@ -73,6 +73,21 @@ def limit_files(limits: Limits, v2: bool) -> list[tuple[str, str, str]]:
     return [*memory, processes, *([("cpu", "cpu.cfs_quota_us", str(quota))] if quota else [])]
 
 
+def read_counters(memory: bytes, pids: bytes) -> Counter[str]:
+    """From the text of a cgroup's event files."""
+    found = {
+        "memory": re.search(rb"\boom_kill (\d{1,18})", memory),
+        "processes": re.search(rb"\bmax (\d{1,18})", pids),
+    }
+    return Counter({name: int(match[1]) for name, match in found.items() if match})
+
+
+def own_path() -> str | None:
+    """Under v1, the host's own memory cgroup, as an engine would be told it."""
+    place = None if _is_v2() else _places("self").get("memory")
+    return f"/{place.relative_to(_MOUNT / 'memory')}" if place else None
+
+
 def _write(path: str | Path, text: str) -> None:
     with open(path, "wb", buffering=0) as file:
         file.write(text.encode())
@@ -95,13 +110,12 @@ class Cgroup:
         return [os.open(f"{folder}/{name}", os.O_WRONLY) for folder in set(self._folders.values())]
 
     def limits_hit(self) -> Counter[str]:
-        def count(controller: str, name: str, key: bytes) -> int:
+        memory = "memory.events" if _is_v2() else "memory.oom_control"
+        counters = []
+        for controller, name in (("memory", memory), ("pids", "pids.events")):
             with open(f"{self._folders[controller]}/{name}", "rb", buffering=0) as file:
-                found = re.search(rb"(?m)^%b (\d+)" % key, file.read(4096))
-            return int(found[1]) if found else 0
-
-        kills = count("memory", "memory.events" if _is_v2() else "memory.oom_control", b"oom_kill")
-        return Counter(memory=kills, processes=count("pids", "pids.events", b"max"))
+                counters.append(file.read(4096))
+        return read_counters(*counters)
 
     async def remove(self) -> None:
         for folder in set(self._folders.values()):

@@ -6,6 +6,7 @@ import asyncio
 import io
 import json
 import os
+import select
 import socket
 import weakref
 from collections.abc import Sequence
@@ -42,6 +43,22 @@ def socket_pair(kind: int = socket.SOCK_SEQPACKET) -> tuple[socket.socket, socke
 
 def file_of(descriptor: int) -> io.FileIO:
     return own(io.FileIO(descriptor))
+
+
+def pinned(descriptor: int) -> io.FileIO:
+    """Own a descriptor of a kind that Python has no file object for, such as a folder's."""
+    holder = own(io.FileIO(os.devnull))
+    os.dup2(descriptor, holder.fileno(), inheritable=False)
+    os.close(descriptor)
+    return holder
+
+
+def has_hung_up(channel: socket.socket) -> bool:
+    if channel.fileno() < 0:
+        return True
+    poller = select.poll()
+    poller.register(channel, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 async def readable(end: socket.socket | io.FileIO) -> None:

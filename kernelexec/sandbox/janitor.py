@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -12,19 +14,20 @@ from .descriptors import socket_pair
 # A cgroup cannot go until its processes have, so it keeps trying for a while.
 _SCRIPT = """
 read -r _
+[ -z "$AND" ] || eval "$AND"
 for folder; do
     tries=0
     while [ -d "$folder" ] && [ $((tries += 1)) -lt 200 ]; do
-        find "$folder" -depth '(' -type d -o -type s ')' -delete || sleep 0.05
+        find "$folder" -depth '(' -type d -o -type s -o -name failure ')' -delete || sleep 0.05
     done
 done
 """
 
 
 class Janitor:
-    """Start one before making `folders`, which may come to hold folders and sockets."""
+    """Start one before making `folders`, which may come to hold folders and sockets. It runs `command` first."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], command: Sequence[str] = ()) -> None:
         self._lifeline, theirs = socket_pair(socket.SOCK_STREAM)
         with theirs:
             self._process = subprocess.Popen(
@@ -32,6 +35,7 @@ class Janitor:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
+                env={**os.environ, "AND": shlex.join(command)},
                 cwd="/",
                 start_new_session=True,
             )

@@ -96,6 +96,8 @@ class Sandbox(Protocol):
 
 
 class Runtime(Protocol):
+    forks: bool  # Whether kernels come from templates, so that preloading pays.
+
     @property
     def alive(self) -> bool: ...
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import io
 import os
 import secrets
 import shutil
@@ -17,7 +16,7 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from .descriptors import own
+from .descriptors import pinned
 from .runtime import Stamp
 
 _libc = ctypes.CDLL(None)
@@ -27,10 +26,10 @@ _DEEPEST = 100
 
 @contextlib.contextmanager
 def _opened(parent: int, name: str, *, folder: bool) -> Iterator[int]:
-    pinned = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
     with contextlib.ExitStack() as undo:
-        undo.callback(os.close, pinned)
-        mode, path = os.fstat(pinned).st_mode, f"/proc/self/fd/{pinned}"
+        undo.callback(os.close, handle)
+        mode, path = os.fstat(handle).st_mode, f"/proc/self/fd/{handle}"
         if not (stat.S_ISDIR if folder else stat.S_ISREG)(mode):
             raise OSError(
                 errno.ENOTDIR if folder else errno.ENOENT, "not a folder" if folder else "not a file"
@@ -47,10 +46,7 @@ def _opened(parent: int, name: str, *, folder: bool) -> Iterator[int]:
 class Workspace:
     def __init__(self, root: int, user: int | None) -> None:
         """`user` owns the files, if that is not who the host runs as."""
-        # A FileIO is given the folder's descriptor, as Python has no file object for folders.
-        self._root = own(io.FileIO(os.devnull))
-        os.dup2(root, self._root.fileno(), inheritable=False)
-        os.close(root)
+        self._root = pinned(root)
         self._user = user
 
     def close(self) -> None:

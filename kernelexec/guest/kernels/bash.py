@@ -58,6 +58,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, self._interrupt)
         self._interruptible = False
+        self._woken = linux.wake_on_signals()
 
     def _interrupt(self, *_: Any) -> None:
         # The shell can tell its line only once the running command has ended, so both signals interrupt.
@@ -84,7 +85,6 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             pass_fds=[*self._passed.values(), *descriptors],
             process_group=0,  # So that `kill 0` in a script spares the kernel.
         )
-        self._ended = linux.pidfd_open(self._shell.pid)
 
     def _tell_shell(self, line: str) -> None:
         if self._shell and self._shell.poll() is not None:
@@ -97,7 +97,6 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         os.write(self._commands, f'{line}\n{{ __kernel_done "$?"; }} 2>/dev/null\n'.encode())
 
     def _forget_shell(self) -> None:
-        os.close(self._ended)
         os.close(self._commands)
         self._shell = None
 
@@ -126,14 +125,17 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         """Serve displays until the shell reports the cell's end, or exits."""
         assert self._shell
         pending = b""
-        while self._reports in select.select([self._reports, self._ended], [], [])[0]:
+        while self._shell.poll() is None:
+            if self._woken in select.select([self._reports, self._woken], [], [])[0]:
+                os.read(self._woken, 1 << 10)
+                continue
             *lines, pending = (pending + os.read(self._reports, 1 << 16)).split(b"\n")
             for line in lines:
                 if line.isdigit():
                     return int(line)
                 self._display(line.decode(errors="replace"))
                 os.write(self._answers, b"\n")
-        return self._shell.wait()
+        return self._shell.returncode
 
     def _display(self, line: str) -> None:
         try:

@@ -1,0 +1,89 @@
+"""The providers' shapes for a tool's definition, a call to it, and its result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..contract import Offer
+from ..errors import InputError
+from .answers import Answer
+from .wording import TOOL_NAME, parameters
+
+Provider = Literal["anthropic", "openai", "openai-chat"]
+
+
+@dataclass(frozen=True)
+class Call:
+    provider: Provider
+    id: str
+    name: object
+    arguments: object
+
+
+def definition(provider: str, description: str, offer: Offer) -> dict[str, Any]:
+    common = {"name": TOOL_NAME, "description": description}
+    function = {**common, "parameters": parameters(offer, strict=True), "strict": True}
+    shapes: dict[str, dict[str, Any]] = {
+        "anthropic": {**common, "input_schema": parameters(offer)},
+        "openai": {"type": "function", **function},
+        "openai-chat": {"type": "function", "function": function},
+    }
+    if provider not in shapes:
+        raise InputError(f"{provider!r} is not a provider. Use {', '.join(map(repr, shapes))}.")
+    return shapes[provider]
+
+
+def as_data(value: Any) -> Any:
+    """An SDK's object as plain data."""
+    return value.model_dump() if hasattr(value, "model_dump") else value
+
+
+def read_call(tool_call: Any) -> Call:
+    data = as_data(tool_call)
+    if isinstance(data, Mapping):
+        if data.get("type") == "tool_use" and "id" in data:
+            return Call("anthropic", data["id"], data.get("name"), data.get("input"))
+        if "call_id" in data:
+            return Call("openai", data["call_id"], data.get("name"), data.get("arguments"))
+        if isinstance(function := data.get("function"), Mapping) and "id" in data:
+            return Call("openai-chat", data["id"], function.get("name"), function.get("arguments"))
+    raise InputError(
+        "This is not a tool call, so there is no id to answer to. Pass Anthropic's tool_use block, "
+        "or OpenAI's function_call item or tool_calls entry."
+    )
+
+
+def anthropic_blocks(answer: Answer) -> list[dict[str, Any]]:
+    images = (
+        {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}}
+        for kind, data in answer.images
+    )
+    return [*({"type": "text", "text": text} for text in answer.texts), *images]
+
+
+def shaped(call: Call, answer: Answer) -> list[dict[str, Any]]:
+    """The result. Chat Completions has text-only tool messages, so its pictures follow in a user message."""
+    if call.provider == "anthropic":
+        return [
+            {
+                "type": "tool_result",
+                "tool_use_id": call.id,
+                "content": anthropic_blocks(answer),
+                "is_error": answer.is_error,
+            }
+        ]
+    urls = [f"data:{kind};base64,{data}" for kind, data in answer.images]
+    if call.provider == "openai":
+        output = [{"type": "input_text", "text": text} for text in answer.texts]
+        output += [{"type": "input_image", "image_url": url, "detail": "auto"} for url in urls]
+        return [{"type": "function_call_output", "call_id": call.id, "output": output}]
+    message = {
+        "role": "tool",
+        "tool_call_id": call.id,
+        "content": [{"type": "text", "text": text} for text in answer.texts],
+    }
+    label = {"type": "text", "text": f"The images that {TOOL_NAME} call {call.id} returned:"}
+    pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [message, {"role": "user", "content": [label, *pictures]}] if urls else [message]

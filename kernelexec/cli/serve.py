@@ -1,0 +1,97 @@
+"""`kernelexec serve`"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import secrets
+import signal
+import socket
+import sys
+
+from pydantic import ByteSize, TypeAdapter
+
+from ..errors import InputError
+from ..interpreter import AsyncInterpreter
+from . import options
+
+
+def size(text: str) -> int:
+    return TypeAdapter(ByteSize).validate_python(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run cells on the nodes of this Ray cluster")
+    parser.add_argument("--max-body", type=size, metavar="SIZE", help="the largest request (default: 256MiB)")
+    parser.add_argument(
+        "--idle-timeout", type=float, metavar="SECONDS", help="when an unused session expires (default: 1800)"
+    )
+    parser.add_argument(
+        "--allow-package",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a package that requests may install, or '*'",
+    )
+    options.add_tools(parser)
+    options.add_settings(parser)
+
+
+async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argparse.Namespace) -> None:
+    import uvicorn
+
+    from ..server.app import create_app
+
+    given = os.environ.get("KERNELEXEC_TOKEN", "").strip()
+    token = given or secrets.token_urlsafe(32)
+    limits = {
+        name: value
+        for name in ("max_body", "idle_timeout")
+        if (value := getattr(arguments, name)) is not None
+    }
+    packages = {name.lower() for name in arguments.allow_package}
+    app = create_app(box, token, tools=options.given_tools(arguments), extra_packages=packages, **limits)
+    await box.warm()
+    # No access log: paths hold session ids. A drain waits for the longest cell that could be running.
+    drain = int(box.offer_now().settings.max_timeout) + 5
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=drain,
+        ws="none",
+    )
+    host, port = listener.getsockname()[:2]
+    if not given:
+        print(f"Token: {token}", file=sys.stderr)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained.
+    listener.listen(2048)
+    print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
+    await uvicorn.Server(config).serve([listener])
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings = options.given_settings(arguments)
+    if arguments.ray and arguments.tools:
+        raise InputError("--tool cannot be used with --ray: a tool runs in the process that has the sandbox.")
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            arguments.host, arguments.port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {arguments.host}:{arguments.port}: {error}.") from None
+    if arguments.ray:
+        from ..cluster import connect_async
+
+        box = connect_async(arguments.ray, **settings)
+    else:
+        box = AsyncInterpreter(**settings)
+    asyncio.run(_serve(box, listener, arguments))
+    return 0

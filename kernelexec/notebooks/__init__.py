@@ -1,0 +1,1 @@
+"""Notebooks that come in: replaying them, and the kernels that Jupyter can start."""

@@ -1,0 +1,41 @@
+import pytest
+
+import kernelexec
+
+
+@pytest.fixture
+def box(local_box):
+    return local_box
+
+
+def test_a_mount_is_live_and_read_only(box, backend, tmp_path):
+    folder = tmp_path / "a folder, with: marks"
+    folder.mkdir(0o700 if backend == "bubblewrap" else 0o755)
+    (folder / "f.txt").write_text("one\n")
+    (tmp_path / "outside").write_text("secret")
+    (folder / "link").symlink_to(tmp_path / "outside")
+    with box.session(mounts={"/data/in": folder}, language="bash") as session:
+        result = session.run("cat /data/in/f.txt /data/in/link /data/outside; touch /data/in/new")
+        assert (result.stdout, "Read-only" in result.stderr) == ("one\n", True)
+        (folder / "g.txt").write_text("two\n")
+        assert session.run("cat /data/in/g.txt").stdout == "two\n"
+    assert box.run("ls /data", language="bash").status == "error"
+
+
+def test_extra_packages_are_there_read_only_and_only_when_asked_for(box):
+    code = "import tabulate, os; print(tabulate.__version__, os.access(tabulate.__file__, os.W_OK)); os.system('tabulate --help | head -1');"
+    result = box.run(code, packages="# tables\r\nTabulate==0.9.0\r\n")
+    assert result.stdout.startswith("0.9.0 False\nUsage")
+    assert result.environment["packages"] == ["tabulate==0.9.0"]
+    assert box.run("import tabulate").error.name == "ModuleNotFoundError"
+
+
+def test_another_version_of_a_preloaded_library_takes_effect(box):
+    code = "import pandas, dateutil; print(dateutil.__version__, pandas.Timestamp('2024-01-02').day)"
+    box.warm(code, packages=["python-dateutil==2.8.2"])
+    assert box.run(code, packages=["python-dateutil==2.8.2"]).output == "2.8.2 2\n"
+
+
+def test_a_failed_install_gives_the_resolvers_reason(box):
+    with pytest.raises(kernelexec.PackageError, match=r"(?s)No solution.*tabulate==99"):
+        box.run("", packages=["tabulate==99"])
