@@ -75,7 +75,9 @@ def test_source_packages_are_never_fetched_or_built(box, index):
 
 def test_pip_install_works_in_a_cell_that_may_reach_the_index(box, index):
     name, url, _ = index
-    result = box.run(f"%pip install -q --index-url {url} {name}\nimport {name}; {name}.VALUE", allow_hosts=["localhost"])
+    result = box.run(
+        f"%pip install -q --index-url {url} {name}\nimport {name}; {name}.VALUE", allow_hosts=["localhost"]
+    )
     assert result.output.endswith("7\n"), result.output
 
 
@@ -83,7 +85,18 @@ def test_what_the_image_has_is_not_installed_again(box):
     assert box.run("", packages=["pandas", "numpy>=2"]).environment["packages"] == []
 
 
-@pytest.mark.parametrize("line", ["-e .", "--index-url http://localhost", "x @ https://localhost/x.whl", "./folder", "/etc", "x.whl", "git+https://localhost/x"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-e .",
+        "--index-url http://localhost",
+        "x @ https://localhost/x.whl",
+        "./folder",
+        "/etc",
+        "x.whl",
+        "git+https://localhost/x",
+    ],
+)
 def test_options_urls_and_paths_are_refused(box, line):
     with pytest.raises(kernelexec.InputError, match="Options, URLs and local paths"):
         box.run("", packages=[line])

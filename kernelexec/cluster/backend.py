@@ -63,6 +63,8 @@ class _Member:
             self.cells -= 1
         if isinstance(value, KernelExecError):
             raise value
+        if isinstance(value, Result):
+            value.environment["node"] = self.name
         return value
 
     async def get_ready(self) -> None:

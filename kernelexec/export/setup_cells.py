@@ -34,7 +34,7 @@ def write_inputs(inputs: Sequence[Input], language: str) -> str:
             lines.append(f'writeBin(jsonlite::base64_dec("{text}"), {name})')
         else:
             escaped = "".join(
-                chr(b) if chr(b).isalnum() and b < 128 or b in b"./-_" else f"\\{b:03o}"
+                chr(b) if (chr(b).isalnum() and b < 128) or b in b"./-_" else f"\\{b:03o}"
                 for b in file.name.encode()
             )
             name = f"$'./{escaped}'"

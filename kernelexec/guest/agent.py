@@ -65,7 +65,10 @@ class Agent:
         request = json.loads(line)
         if request["do"] in ("put", "scan", "size", "read"):
             return agent_files.serve(request, connection)
-        await getattr(self, f"_{request['do']}")(request, connection)
+        try:
+            await getattr(self, f"_{request['do']}")(request, connection)
+        except Exception:
+            connection.close()
 
     async def _lifeline(self, _: Any, connection: socket.socket) -> None:
         self._abandon.cancel()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import select
@@ -56,7 +57,7 @@ def supervise(
 def _connected() -> tuple[int, int]:
     """A listener for libzmq with the host's connection waiting. The host never dials what a cell could replace."""
     listener, connection = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
-    listener.bind("")
+    listener.bind(f"\0{os.urandom(8).hex()}")
     listener.listen(1)
     connection.connect(listener.getsockname())
     return listener.detach(), connection.detach()
@@ -102,7 +103,8 @@ def in_container() -> None:
     control, stdout, stderr = map(os.dup, (0, 1, 2))
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC), descriptor)
-    join.die_first()
+    with contextlib.suppress(PermissionError):  # gVisor kills the whole container instead.
+        join.die_first()
     channel = socket.socket(fileno=control)
     supervise(channel, stdout, stderr, wire.receive(channel)[0], None)
 

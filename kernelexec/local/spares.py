@@ -73,11 +73,20 @@ class Spares:
 
     async def warm(self, settings: Settings, code: str) -> None:
         await self.site.packages(settings)
-        if queue := list(self._refill(self.template(settings, code), settings)):
-            await asyncio.wait(queue)
-            for task in queue:
-                if not task.cancelled():
-                    task.result()
+        template = self.template(settings, code)
+        for is_last_try in (False, False, True):
+            queue = self._refill(template, settings)
+            if tasks := list(queue):
+                await asyncio.wait(tasks)
+            failed = [task for task in tasks if task.exception() or not task.result().alive]
+            if not failed:
+                return
+            for task in failed:
+                if task in queue:
+                    queue.remove(task)
+                    self.later(_discard(task))
+            if is_last_try or not self.site.runtime.alive:
+                raise failed[0].exception() or SandboxError("Cannot create a sandbox: it was killed as it started.")
 
     async def take(self, settings: Settings, code: str) -> Spare:
         await self.site.packages(settings)  # Before any spare is begun, so that a failure is met once.

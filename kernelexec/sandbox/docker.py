@@ -82,9 +82,7 @@ class Docker:
             "log_config": {"type": "none"},
             "mounts": engine.binds(shown, read_only=True)
             + engine.binds({"/run/host": door}, read_only=False),
-            "tmpfs": {
-                target: self._tmpfs(size) for target, size in sizes.items()
-            },
+            "tmpfs": {target: self._tmpfs(size) for target, size in sizes.items()},
             "mem_limit": memory,
             "memswap_limit": memory,
             "ulimits": self.engine.ulimits(limits.open_files),
@@ -112,7 +110,13 @@ class Docker:
 
     def _tmpfs(self, options: str) -> str:
         unknown = ("mode=",) if self.engine.name == "docker" else ("mode=", "nr_inodes=")
-        return ",".join(["exec", "mode=1777", *(option for option in options.split(",") if not option.startswith(unknown))])
+        return ",".join(
+            [
+                "exec",
+                "mode=1777",
+                *(option for option in options.split(",") if not option.startswith(unknown)),
+            ]
+        )
 
     def is_running(self, container: str) -> bool:
         with contextlib.suppress(*engine.EngineErrors):
@@ -189,7 +193,9 @@ class Container:
                     else ""
                 )
                 reason = "".join(f"\n{file.read_text()}" for file in path.parent.glob("failure"))
-                raise SandboxError(f"Cannot create a sandbox: its container ended as it started.{hint}{reason}")
+                raise SandboxError(
+                    f"Cannot create a sandbox: its container ended as it started.{hint}{reason}"
+                )
             await asyncio.sleep(0.005)
 
     @property

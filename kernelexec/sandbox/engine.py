@@ -24,7 +24,9 @@ from .cgroups import own_path
 
 OWNER_LABEL = "kernelexec.owner"
 GVISOR = "runsc"
-GVISOR_ADVICE = "Register it with `sudo runsc install -- --host-uds=create --network=none`, and restart Docker."
+GVISOR_ADVICE = (
+    "Register it with `sudo runsc install -- --host-uds=create --network=none`, and restart Docker."
+)
 EngineErrors = (DockerException, OSError)  # Those of requests are OSErrors.
 
 

@@ -7,9 +7,11 @@ ATTACKS = {
     "closes its descriptors": "import os; os.closerange(0, 1024)",
     "sends junk frames": IOPUB + "s.send_multipart([b'junk'] * 3); import time; time.sleep(2)",
     "sends wrong types": IOPUB + "k.session.send(s, 'display_data', {'data': 5})",
-    "sends deep JSON": IOPUB + "s.send_multipart([b'<IDS|MSG>', b'', b'{}', b'{}', b'{}', b'[' * 99999]); s.recv()",
+    "sends deep JSON": IOPUB
+    + "s.send_multipart([b'<IDS|MSG>', b'', b'{}', b'{}', b'{}', b'[' * 99999]); s.recv()",
     "sends endless frames": IOPUB + "s.send_multipart([b'x' * 2**20] * 100); s.recv()",
-    "sends a JSON bomb": IOPUB + "k.session.send(s, 'display_data', {'data': {'application/json': [[]] * 3_000_000}})",
+    "sends a JSON bomb": IOPUB
+    + "k.session.send(s, 'display_data', {'data': {'application/json': [[]] * 3_000_000}})",
     "writes junk to every descriptor": "import os, contextlib\nfor n in range(300):\n with contextlib.suppress(OSError): os.write(n, b'\\xff' * 99)",
     "forges marks": "import os; os.write(1, get_ipython().kernel.streams._prefix + b'999999999999.' + b'y' * 9_000_000)",
     "stops itself": "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)",
@@ -23,7 +25,9 @@ def test_a_call_and_a_session_both_survive(box, attack):
     assert box.run(ATTACKS[attack], timeout=3).status in ("ok", "error", "crashed", "timeout")
     with box.session(timeout=3) as session:
         session.run(ATTACKS[attack])
-        if session.run("print('next')").stdout[-5:] != "next\n":  # The kernel was left broken, and has now gone.
+        if (
+            session.run("print('next')").stdout[-5:] != "next\n"
+        ):  # The kernel was left broken, and has now gone.
             assert session.run("print('next')").stdout == "next\n"
 
 

@@ -34,13 +34,13 @@ def certificate(tmp_path_factory):
     return folder / "both.pem"
 
 
-@pytest.fixture(params=["http", "https"])
+@pytest.fixture(params=["plain", "tls"])
 def url(request, certificate, monkeypatch):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    with web_server(Echo, context if request.param == "https" else None) as port:
-        yield f"{request.param}://localhost:{port}/"
+    with web_server(Echo, context if request.param == "tls" else None) as port:
+        yield f"{'https' if request.param == 'tls' else 'http'}://localhost:{port}/"
 
 
 CLIENTS = {
@@ -63,7 +63,11 @@ def test_a_large_body_goes_both_ways(box, url):
     assert box.run(code, allow_hosts=["localhost"]).output == "5000007\n"
 
 
-@pytest.mark.parametrize("options", [{"allow_hosts": ["example.invalid"]}, {"allow_hosts": ["localhost:1"]}, {"allow_internet": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"allow_hosts": ["example.invalid"]}, {"allow_hosts": ["localhost:1"]}, {"allow_internet": True}],
+    ids=str,
+)
 def test_a_refusal_names_the_host(box, url, options):
     result = box.run(f"curl -fsS --noproxy '' {url}", language="bash", **options)
     assert (result.status, result.stdout) == ("error", "")

@@ -39,18 +39,30 @@ def test_a_tool_is_called_from_each_language(box, language):
     result = box.run(code[language], language=language, tools=[price])
     assert result.output == "5.0 b c\n"
     first = result.tool_calls[0]
-    assert (first.name, first.arguments, first.result, first.error) == ("price", {"sku": "é", "count": 2}, {"sku": "é", "total": 5.0}, None)
+    assert (first.name, first.arguments, first.result, first.error) == (
+        "price",
+        {"sku": "é", "count": 2},
+        {"sku": "é", "total": 5.0},
+        None,
+    )
 
 
 def test_a_tools_exception_is_an_ordinary_error_without_the_hosts_traceback(box, language):
-    code = {"python": "await price(sku='none')", "r": "price(sku = 'none')", "bash": """price '{"sku": "none"}'"""}
+    code = {
+        "python": "await price(sku='none')",
+        "r": "price(sku = 'none')",
+        "bash": """price '{"sku": "none"}'""",
+    }
     result = box.run(code[language], language=language, tools=[price])
     assert (result.status, result.exit_code) == ("error", 1)
     assert "price: LookupError: no such item" in result.output
     assert "test_tools" not in str(result.to_dict())
 
 
-@pytest.mark.parametrize(("call", "says"), [("sku=5", "sku"), ("", "missing"), ("sku='a', extra=1", "extra"), ("sku='a' * 9_000_000", "8 MiB")])
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [("sku=5", "sku"), ("", "missing"), ("sku='a', extra=1", "extra"), ("sku='a' * 9_000_000", "8 MiB")],
+)
 def test_arguments_are_checked_on_the_host(box, call, says):
     result = box.run(f"await price({call})", tools=[price])
     assert (result.error.name, says in result.error.message) == ("ToolError", True)

@@ -34,9 +34,7 @@ class PythonKernel(CellKernel, IPythonKernel):  # type: ignore[misc]
     def __init__(self) -> None:
         self.shell_class = ScriptShell
         filters = list(warnings.filters)
-        sys.modules["debugpy"] = None  # type: ignore[assignment]  # Slow to import, and no client debugs.
         super().__init__()
-        del sys.modules["debugpy"]
         atexit.unregister(self.shell.atexit_operations)
         warnings.filters[:] = filters  # type: ignore[index]
         # The threads that this warns of are libzmq's, which a script does not have.
@@ -176,4 +174,7 @@ def _failure(error: BaseException) -> Outcome:
 
 
 def create() -> PythonKernel:
-    return PythonKernel()
+    sys.modules["debugpy"] = None  # type: ignore[assignment]  # Slow to import, and no client debugs.
+    kernel = PythonKernel()
+    del sys.modules["debugpy"]
+    return kernel

@@ -1,0 +1,71 @@
+"""The peers, each with the standard image's own programs and set up at its best."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from stock import BARE, timed
+from support import engine_is_there, run_in_image
+
+import kernelexec
+
+
+def stock(peer, language, code, rounds, readable=None, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        shown = {"/run/stock.py": Path(__file__).with_name("stock.py").resolve(), **(readable or {})}
+        done = run_in_image(
+            ["python", "/run/stock.py", json.dumps([peer, language, code, rounds])], Path(folder), shown, env
+        )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def docker_tag():
+    """The image in Docker, or None without an engine."""
+    if not (shutil.which("docker") and engine_is_there("docker")):
+        return None
+    with kernelexec.Interpreter(runtime="docker", spares=0) as box:
+        return f"localhost/kernelexec:{box.run('').environment['image'][-12:]}"
+
+
+# With the font cache in place, as a cell has it.
+_DOCKER_ENV = {
+    "PATH": "/usr/bin",
+    "LANG": "C.UTF-8",
+    "MPLCONFIGDIR": "/usr/share/kernelexec/matplotlib",
+    "MPLBACKEND": "agg",
+}
+
+
+def docker_run(tag, language, code, rounds):
+    variables = [f"--env={name}={value}" for name, value in _DOCKER_ENV.items()]
+    command = ["docker", "run", "--rm", "--network=none", *variables, tag, *BARE[language], code.strip()]
+    return timed(lambda: subprocess.run(command, capture_output=True, check=True), rounds)
+
+
+def llm_sandbox(tag, language, code, rounds):
+    from llm_sandbox import SandboxSession
+
+    if language == "bash":
+        return None  # It has no Bash.
+    container = {
+        "stop_signal": "SIGKILL",
+        "network_mode": "none",
+        "command": ["sleep", "infinity"],
+        "environment": _DOCKER_ENV,
+    }
+
+    def call():
+        with SandboxSession(
+            lang=language,
+            image=tag,
+            keep_template=True,
+            skip_environment_setup=True,
+            runtime_configs=container,
+        ) as session:
+            result = session.run(code)
+            assert result.exit_code == 0, result.stderr
+
+    return timed(call, rounds)

@@ -1,0 +1,45 @@
+"""Times kernelexec beside its peers in one run, and prints the tables of docs/performance.md.
+
+python benchmarks/run.py [SECTION ...] [--rounds N] [--chart FILE]
+"""
+
+import argparse
+import platform
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # For its helpers that start servers and peers.
+
+import calls
+import remote
+import sessions
+import width
+from report import Report
+
+from kernelexec.config import machine_cpus
+
+SECTIONS = {
+    "fresh": calls.fresh,
+    "start": calls.start,
+    "sessions": sessions.round_trips,
+    "files": sessions.files,
+    "http": remote.http,
+    "ray": remote.ray,
+    "width": width.interfaces,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+parser.add_argument("--rounds", type=int, default=7, help="for each peer; kernelexec's faster calls get more")
+parser.add_argument("--chart", type=Path, help="write the chart of fresh calls here")
+arguments = parser.parse_args()
+
+report = Report()
+print(
+    f"{machine_cpus()} CPUs, {platform.machine()}, Linux {platform.release().split('-')[0]}, Python {platform.python_version()} on the host."
+)
+for name in arguments.sections or SECTIONS:
+    SECTIONS[name](report, arguments.rounds)
+report.table("Targets", ["what", "target", "measured", ""], report.targets)
+if arguments.chart:
+    report.draw(arguments.chart)

@@ -1,0 +1,61 @@
+"""Two real Ray nodes in a network namespace that has only loopback. Used by a test and by the benchmark."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+
+ADDRESS = "127.0.0.1:6390"
+
+
+def isolated(*command):
+    """A command line that runs `command` with no network, and ends all that it starts."""
+    as_root = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
+    return ["unshare", *as_root, "--net", "--pid", "--mount-proc", "--kill-child", *command]
+
+
+@contextlib.contextmanager
+def cluster():
+    """Yields a function that starts a node. The first is the head."""
+    with socket.socket() as probe:
+        assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
+        fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # Bring loopback up.
+    ctypes.CDLL(None).prctl(47, 4, 0, 0, 0)  # Drop what --keep-caps kept, which bwrap would refuse.
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0", RAY_health_check_initial_delay_ms="0", RAY_health_check_period_ms="500"
+    )
+    nodes = []
+
+    def start_node():
+        role = (
+            ["--address", ADDRESS]
+            if nodes
+            else [
+                "--head",
+                "--port=6390",
+                "--include-dashboard=false",
+                "--disable-usage-stats",
+                f"--temp-dir={folder}",
+            ]
+        )
+        sizes = ["--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
+        command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", *role, *sizes]
+        nodes.append(
+            node := subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        )
+        assert any("--block" in line for line in node.stdout), "Ray did not start"
+        return node
+
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        try:
+            yield start_node
+        finally:
+            for node in nodes:
+                node.terminate()
+            for node in nodes:
+                node.wait()

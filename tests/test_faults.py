@@ -1,0 +1,210 @@
+"""Faults on the host's side. Each gives a result or a clear error, leaves nothing behind, and the next call works."""
+
+import contextlib
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, engine_is_there, eventually, processes_with
+
+import kernelexec
+from kernelexec.config import load_settings
+
+HOST = """
+import kernelexec, sys
+box = kernelexec.Interpreter(runtime=sys.argv[1])
+print("starting", flush=True)
+box.run("echo running; setsid sleep 63.25 & sleep 63.25", language="bash", on_output=lambda text: print(text, flush=True))
+"""
+
+
+def alive(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != "zombie"
+
+    return list(filter(is_alive, processes))
+
+
+def cgroups_of(pid):
+    return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if f"kernelexec-{pid}-" in folder]
+
+
+@pytest.mark.parametrize("runtime", ["bubblewrap", "docker"])
+@pytest.mark.parametrize("delay", [0.01, 0.03, 0.06, 0.15, 0.3, 0.5, None])
+def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
+    if runtime == "docker":
+        if not engine_is_there("docker"):
+            pytest.skip("no docker engine answers here; .ci/run starts one")
+        from kernelexec.sandbox import engine
+
+        kernelexec.Interpreter(runtime="docker", spares=0).run("")
+
+        def containers():
+            return {c["Id"] for c in engine.find("docker").api.containers(all=True)}
+    else:
+        containers = set
+    before, mounts = containers(), Path("/proc/mounts").read_text()
+    with subprocess.Popen(
+        [sys.executable, "-c", HOST, runtime],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as host:
+        host.stdout.readline()
+        time.sleep(delay) if delay else host.stdout.readline()
+        host.send_signal(signal.SIGSTOP)
+        tree = psutil.Process(host.pid).children(recursive=True)
+        host.kill()
+    assert eventually(lambda: not alive(tree) and not processes_with("63.25"), 30)
+    assert eventually(
+        lambda: not cgroups_of(host.pid) and not list(tmp_path.iterdir()) and containers() <= before
+    )
+    assert runtime == "docker" or Path("/proc/mounts").read_text() == mounts
+
+
+@contextlib.contextmanager
+def own_box(**settings):
+    """An interpreter, and a function that lists its processes."""
+    others = set(psutil.Process().children())
+    with kernelexec.Interpreter(runtime="bubblewrap", **settings) as box:
+        box.warm()
+        tops = set(psutil.Process().children()) - others
+        yield box, lambda: [child for top in alive(tops) for child in top.children(recursive=True)]
+    assert set(psutil.Process().children()) <= others
+
+
+@pytest.mark.parametrize(
+    "victim",
+    ["launcher import", "template import", "--norc", ""],
+    ids=["launcher", "templates and spares", "pid 1", "all"],
+)
+def test_the_next_call_works_after_parts_are_killed(victim):
+    with own_box() as (box, processes):
+        for process in processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if victim in " ".join(process.cmdline()):
+                    process.kill()
+        assert [box.run("print(1)").stdout for _ in range(4)] == ["1\n"] * 4
+
+
+def test_a_running_cell_whose_sandbox_is_killed_is_a_crash_and_is_not_run_again():
+    heard = []
+    with own_box() as (box, processes):
+
+        def kill_all(text):
+            heard.append(text)
+            for process in processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+        result = box.run("print('once'); import time; time.sleep(30)", on_output=kill_all)
+    assert (result.status, heard.count("once\n")) == ("crashed", 1)
+
+
+def test_a_forked_host_and_its_parent_both_work(box):
+    code = """
+import kernelexec, multiprocessing, os
+box = kernelexec.Interpreter()
+def work(n): return box.run(f"print({n})").stdout + kernelexec.run("print(0)").stdout
+with box.session() as session:
+    session.run("x = 5"); kernelexec.run("")
+    with multiprocessing.get_context("fork").Pool(2) as pool: print(pool.map(work, [1, 2]), flush=True)
+    if os.fork() == 0:
+        try: session.run("x")
+        except kernelexec.ClosedError: raise SystemExit
+    print(os.wait()[1], session.run("x").output, end="")
+"""
+    done = subprocess.run(
+        [sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True, timeout=100
+    )
+    assert (done.stdout, done.stderr) == ("['1\\n0\\n', '2\\n0\\n']\n0 5\n", "")
+
+
+def test_a_session_outlives_the_thread_that_opened_it():
+    with kernelexec.Interpreter() as box:
+        session = box.session()
+        (thread := threading.Thread(target=session.run, args=("x = 1",))).start()
+        thread.join()
+        time.sleep(0.2)
+        assert session.run("x").output == "1\n"
+
+
+def test_closing_ends_what_is_running():
+    with own_box() as (box, _), pytest.raises(kernelexec.ClosedError):
+        box.run("echo go; sleep 30", language="bash", on_output=lambda _: box.close())
+
+
+def test_a_dropped_interpreter_cleans_up():
+    others = set(psutil.Process().children())
+    assert kernelexec.Interpreter().session().run("print(1)").stdout == "1\n"
+    assert eventually(lambda: gc.collect() >= 0 and set(psutil.Process().children()) <= others)
+
+
+def test_a_slow_on_output_does_not_put_off_the_deadline(box):
+    def stall(_):
+        if not checked:
+            checked.append(eventually(lambda: not processes_with("64.25")))
+
+    checked = []
+    result = box.run("yes 64.25", language="bash", timeout=0.5, on_output=stall)
+    assert (result.status, result.duration_ms < 750, checked) == ("timeout", True, [True])
+
+
+def test_a_failing_on_output_kills_the_cell_and_is_raised(box):
+    with pytest.raises(ZeroDivisionError):
+        box.run("echo go; sleep 65.25", language="bash", on_output=lambda _: 1 / 0)
+    assert eventually(lambda: not processes_with("65.25"))
+    assert box.run("print(1)").stdout == "1\n"
+
+
+@pytest.mark.parametrize("runtime", ["bubblewrap", "docker"])
+def test_a_very_long_tmpdir_works_and_is_left_empty(tmp_path, monkeypatch, runtime):
+    if runtime == "docker" and not engine_is_there("docker"):
+        pytest.skip("no docker engine answers here; .ci/run starts one")
+    (folder := tmp_path / ("d" * 200) / ("e" * 200)).mkdir(parents=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with kernelexec.Interpreter(runtime=runtime) as box:
+        assert box.run("print(1)").stdout == "1\n"
+    assert not list(folder.iterdir())
+
+
+def test_a_short_soak_finds_nothing(box):
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/soak.py", "--calls", "300"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def without_user_namespaces(*command):
+    """Inside a user namespace that allows no more of them."""
+    if not shutil.which("unshare"):
+        pytest.skip("needs unshare from util-linux")
+    script = 'echo 0 > /proc/sys/user/max_user_namespaces; exec setpriv --ambient-caps -all "$@"'
+    wrapper = ["unshare", "--map-user=1", "--map-group=1", "--keep-caps", "sh", "-c", script, "-"]
+    cache = {"KERNELEXEC_CACHE_DIR": str(load_settings().cache_dir)}
+    return subprocess.run(
+        [*wrapper, sys.executable, "-m", "kernelexec", *command],
+        capture_output=True,
+        text=True,
+        env=os.environ | cache,
+    )
+
+
+def test_blocked_namespaces_are_named_and_a_named_runtime_is_not_replaced(box):
+    done = without_user_namespaces("doctor", "--runtime", "bubblewrap")
+    assert (done.returncode, "user namespaces" in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+def test_auto_takes_an_engine_where_namespaces_are_blocked(box):
+    if not engine_is_there("docker"):
+        pytest.skip("no docker engine answers here; .ci/run starts one")
+    assert '"runtime": "docker"' in without_user_namespaces("run", "--json", "-c", "1").stdout

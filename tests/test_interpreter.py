@@ -1,0 +1,186 @@
+"""The pool, the two interfaces, and what a call costs the host."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support import eventually, processes_with
+
+import kernelexec
+
+
+def python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True
+    )
+
+
+def test_the_module_function_takes_any_setting():
+    result = kernelexec.run(
+        "cat in.txt", language="bash", files={"in.txt": b"42"}, memory="512MiB", max_timeout=900, timeout=900
+    )
+    assert result.stdout == "42"
+
+
+def test_the_blocking_api_works_inside_a_running_loop(box):
+    async def main():
+        return box.run("print(1)").stdout
+
+    assert asyncio.run(main()) == "1\n"
+
+
+def test_the_async_api_outlives_a_loop_and_keeps_cells_in_order():
+    box, loops = kernelexec.AsyncInterpreter(), []
+
+    async def note():
+        loops.append(asyncio.get_running_loop())
+
+    async def first():
+        await box.run("await note()", tools=[note])
+        assert loops == [asyncio.get_running_loop()]
+        return [result.stdout async for result in box.map(["print(1)", "print(2)"])]
+
+    async def second():
+        async with box, box.session() as session:
+            results = await asyncio.gather(
+                session.run("log = []"), *(session.run(f"log.append({n}); log") for n in range(9))
+            )
+            return results[-1].output
+
+    assert (asyncio.run(first()), asyncio.run(second())) == (["1\n", "2\n"], f"{list(range(9))}\n")
+    with pytest.raises(kernelexec.ClosedError):
+        asyncio.run(box.run("1"))
+
+
+def test_many_threads_each_get_their_own_result(box):
+    with ThreadPoolExecutor(24) as pool:
+        assert list(pool.map(lambda n: box.run(f"print({n})").stdout, range(60))) == [
+            f"{n}\n" for n in range(60)
+        ]
+
+
+def test_a_full_pool_and_queue_give_a_capacity_error():
+    async def main():
+        async with (
+            kernelexec.AsyncInterpreter(concurrency=1, queue_size=2, max_sessions=1) as box,
+            box.session(),
+        ):
+            with pytest.raises(kernelexec.CapacityError, match="max_sessions"):
+                await box.session()
+            return await asyncio.gather(*(box.run("print(1)") for _ in range(5)), return_exceptions=True)
+
+    assert [type(outcome).__name__ for outcome in asyncio.run(main())] == ["Result"] * 3 + [
+        "CapacityError"
+    ] * 2
+
+
+def test_cancelling_kills_a_call_and_interrupts_a_sessions_cell():
+    async def cancel(target):
+        task = asyncio.create_task(target.run("x=1; sleep 61.25", language="bash"))
+        while not processes_with("61.25"):
+            await asyncio.sleep(0.01)
+        task.cancel()
+        assert await asyncio.to_thread(eventually, lambda: not processes_with("61.25"))
+
+    async def main():
+        async with kernelexec.AsyncInterpreter() as box, box.session() as session:
+            await cancel(box)
+            await cancel(session)
+            return (await session.run("echo $x", language="bash")).stdout
+
+    assert asyncio.run(main()) == "1\n"
+
+
+def test_at_the_deadline_everything_is_dead_within_250_ms(box):
+    code = "setsid sleep 62.25 & trap '' INT TERM; date +%s.%N; while :; do :; done"
+    started = float(box.run(code, language="bash", timeout=1).stdout)
+    assert eventually(lambda: not processes_with("62.25"))
+    assert time.time() - started < 1.25
+
+
+def test_waiting_for_a_turn_does_not_count_against_the_deadline():
+    with (
+        kernelexec.Interpreter(concurrency=1, min_timeout=0.1, timeout=1.5) as box,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert {result.status for result in pool.map(box.run, ["import time; time.sleep(0.7)"] * 4)} == {"ok"}
+
+
+def test_on_output_runs_on_the_callers_thread_and_hears_everything(box):
+    sizes, threads = [], set()
+    box.run(
+        "yes | head -c 9000000",
+        language="bash",
+        on_output=lambda c: (sizes.append(len(c)), threads.add(threading.current_thread())),
+    )
+    assert (sum(sizes), threads) == (9_000_000, {threading.current_thread()})
+
+
+def test_a_gigabyte_of_output_leaves_the_hosts_memory_flat():
+    code = """
+import kernelexec, resource
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+kernelexec.run("echo", language="bash"); before = peak()
+print(kernelexec.run("yes | head -c 1G", language="bash", on_output=len).status, peak() - before)
+"""
+    status, growth = python(code).stdout.split()
+    assert (status, int(growth) < 40) == ("ok", True), growth
+
+
+def test_an_idle_spare_holds_at_most_25_mb():
+    before = set(psutil.Process().children())
+    with kernelexec.Interpreter(spares=1) as box:
+        box.warm("import pandas")
+        tree = [
+            child
+            for top in set(psutil.Process().children()) - before
+            for child in top.children(recursive=True)
+        ]
+        spare = [
+            process
+            for process in tree
+            if (process.status() != "zombie" and process.cwd() == "/work")
+            or "/proc/1" in process.cmdline()
+            or "--norc" in process.cmdline()
+        ]
+        spare += [process.parent() for process in spare if process.cwd() == "/work"]
+        assert len(set(spare)) >= 4
+        assert sum(process.memory_full_info().uss for process in set(spare)) < 25e6
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    loaded = python("import sys, kernelexec; print(*sys.modules)").stdout.split()
+    assert not {"pydantic", "asyncio", "zmq", "rattler"} & set(loaded)
+
+
+def test_the_client_imports_without_anything_of_linux():
+    code = """
+import os, sys, asyncio, aiohttp, subprocess, zoneinfo
+for name in ("sched_getaffinity", "geteuid", "register_at_fork", "fork"): delattr(os, name)
+sys.modules.update(fcntl=None, resource=None, rattler=None)
+sys.platform = "win32"
+import kernelexec, kernelexec.agents, kernelexec.cli.run
+kernelexec.connect("http://localhost:1", token="t")
+try: kernelexec.run("1")
+except kernelexec.SandboxError as error: print(error)
+"""
+    assert "kernelexec.connect(url)" in python(code).stdout
+
+
+def test_a_template_never_sees_a_users_code_or_variables(box):
+    secret = "s3cr3t" + "-of-an-earlier-call"
+    box.run(f"x = {secret!r}", env={"TOKEN": secret}, files={secret: secret})
+    search = """
+import re
+memory, found = open('/proc/self/mem', 'rb', 0), 0
+for start, end in re.findall(r'(?m)^(\\w+)-(\\w+) rw', open('/proc/self/maps').read()):
+    memory.seek(int(start, 16))
+    found += len(re.findall(rb's3cr3[t]-of', memory.read(min(int(end, 16) - int(start, 16), 2**26))))
+print(found)
+"""
+    assert [box.run(search).stdout for _ in range(3)] == ["0\n"] * 3

@@ -1,0 +1,76 @@
+"""The kernels of `kernelexec install-kernels`, under Jupyter's own tools."""
+
+import jupyter_kernel_test
+import nbformat
+import papermill
+import pytest
+from jupyter_client.manager import run_kernel
+from support import cli
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _installed(box, tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("jupyter")
+    cli("install-kernels", "--prefix", prefix, "--env", "PRICE=$HOME 5").check_returncode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JUPYTER_PATH", str(prefix / "share/jupyter"))
+        yield
+
+
+class TestPython(jupyter_kernel_test.KernelTests):
+    kernel_name, language_name, file_extension = "kernelexec-python", "python", ".py"
+    code_hello_world = "print('hello, world')"
+    code_stderr = "import sys; print('x', file=sys.stderr)"
+    code_generate_error = "1 / 0"
+    completion_samples = ({"text": "zi", "matches": {"zip"}},)
+    code_execute_result = ({"code": "6 * 7", "result": "42"},)
+    code_display_data = (
+        {"code": "from IPython.display import HTML; display(HTML('<b>x</b>'))", "mime": "text/html"},
+    )
+    code_clear_output = "from IPython.display import clear_output; clear_output()"
+
+
+class TestR(jupyter_kernel_test.KernelTests):
+    kernel_name, language_name, file_extension = "kernelexec-r", "R", ".r"
+    code_hello_world = "cat('hello, world')"
+    code_stderr = "message('x')"
+    code_generate_error = "stop('x')"
+    completion_samples = ({"text": "zapsm", "matches": {"zapsmall"}},)
+    code_display_data = ({"code": "plot(1)", "mime": "image/png"},)
+    code_clear_output = "IRdisplay::clear_output()"
+
+
+class TestBash(jupyter_kernel_test.KernelTests):
+    kernel_name, language_name, file_extension = "kernelexec-bash", "bash", ".sh"
+    code_hello_world = "echo 'hello, world'"
+    code_stderr = "echo x >&2"
+    code_generate_error = "false"
+    completion_samples = ({"text": "sha256", "matches": {"sha256sum"}},)
+    code_display_data = ({"code": "echo '<b>x</b>' | displayHTML", "mime": "text/html"},)
+
+
+def test_papermill_runs_sandboxed(tmp_path):
+    cells = [nbformat.v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]})]
+    cells.append(nbformat.v4.new_code_cell("import os; print(n, os.getcwd(), os.environ['PRICE'])"))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "in.ipynb")
+    done = papermill.execute_notebook(
+        tmp_path / "in.ipynb", None, {"n": 7}, kernel_name="kernelexec-python", language="python"
+    )
+    assert done.cells[-1].outputs[0].text == "7 /work $HOME 5\n"
+
+
+def test_jupyters_interrupt_stops_the_cell_and_keeps_the_state():
+    with run_kernel(kernel_name="kernelexec-python") as client:
+
+        def interrupt(message):
+            if message["msg_type"] == "stream":
+                client.parent.interrupt_kernel()
+
+        reply = client.execute_interactive(
+            "x = 1; print('go'); import time; time.sleep(60)",
+            output_hook=interrupt,
+            timeout=30,
+            stop_on_error=False,
+        )
+        assert reply["content"]["ename"] == "KeyboardInterrupt"
+        assert client.execute_interactive("assert x == 1", timeout=30)["content"]["status"] == "ok"

@@ -1,0 +1,79 @@
+"""One story on two real nodes. It runs as a program of its own, as it needs a network namespace."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from ray_cluster import ADDRESS, cluster, isolated
+from support import eventually, processes_with, serving
+
+import kernelexec
+
+
+@pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare from util-linux")
+def test_a_cluster_shares_the_work_and_outlives_a_node(box):
+    done = subprocess.run(isolated(sys.executable, __file__), capture_output=True, text=True, timeout=500)
+    assert done.stdout.endswith("The story ended well.\n"), done.stdout[-2000:] + done.stderr[-4000:]
+
+
+def node_of(result):
+    return result.environment["node"]
+
+
+def nodes_used(box):
+    return {node_of(result.raise_for_status()) for result in box.map(["import time; time.sleep(0.2)"] * 6)}
+
+
+def story():
+    from kernelexec.cluster import connect
+
+    with cluster() as start_node:
+        start_node()
+        with connect(ADDRESS, concurrency=2, min_timeout=0.5) as box:
+            heard = []
+            result = box.run(
+                "cat f; sleep 9", language="bash", files={"f": b"in\n"}, timeout=1, on_output=heard.append
+            )
+            assert (result.status, heard[0]) == ("timeout", "in\n")
+            with pytest.raises(kernelexec.InputError, match="tools="):
+                box.run("", tools={"f": lambda: 1})
+            with pytest.raises(ZeroDivisionError):
+                box.run("echo; sleep 69.25", language="bash", on_output=lambda _: 1 / 0)
+            assert eventually(lambda: not processes_with("69.25"))
+
+            head, worker = node_of(result), start_node()
+            assert eventually(lambda: len(nodes_used(box)) == 2, 90), "a node that joins is used"
+            sessions = {node_of(session.run("x = 7")): session for session in (box.session(), box.session())}
+            kept, (lost,) = sessions.pop(head), sessions.values()
+            kept.upload({"a": b"1"})
+            assert (kept.download("a"), {node_of(lost.run("x")) for _ in range(4)} & {head}) == (b"1", set())
+
+            with ThreadPoolExecutor() as pool:
+                calls = [pool.submit(box.run, "import time; time.sleep(4)") for _ in range(2)]
+                time.sleep(1)
+                for process in [
+                    psutil.Process(worker.pid),
+                    *psutil.Process(worker.pid).children(recursive=True),
+                ]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                assert {type(call.exception()) for call in calls} == {type(None), kernelexec.RemoteError}
+            with pytest.raises(kernelexec.ClosedError, match="session is lost"):
+                lost.run("x")
+            assert (kept.run("x").output, nodes_used(box)) == ("7\n", {head})
+
+        with (
+            serving("--ray", ADDRESS, token="t") as server,
+            kernelexec.connect(server.url, token="t") as remote,
+        ):
+            assert node_of(remote.run("1")) == head
+    print("The story ended well.")
+
+
+if __name__ == "__main__":
+    story()

@@ -1,0 +1,275 @@
+"""What is particular to HTTP. tests/behaviour runs through the server too."""
+
+import base64
+import http.server
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import nbformat
+import pytest
+from support import cli, eventually, processes_with, serving, web_server
+
+import kernelexec
+
+
+def client_of(server, token=None):
+    return httpx.Client(
+        base_url=server.url, headers={"Authorization": f"Bearer {token or server.token}"}, timeout=60
+    )
+
+
+@pytest.fixture
+def api(server):
+    with client_of(server) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def strict(box):
+    limits = [
+        "--concurrency",
+        2,
+        "--queue-size",
+        2,
+        "--max-body",
+        "100kB",
+        "--idle-timeout",
+        1,
+        "--timeout",
+        20,
+        "--memory",
+        "512MiB",
+    ]
+    offers = [
+        "--allow-host",
+        "a.test",
+        "--allow-package",
+        "tabulate",
+        "--env",
+        "KEY=hunter2",
+        "--tool",
+        "textwrap:dedent",
+    ]
+    with serving(*limits, *offers, token=None) as server:
+        server.token = re.search(r"Token: (\S+)", server.log.read_text())[1]
+        with client_of(server) as client:
+            yield client
+
+
+def test_a_call_is_plain_json(api):
+    body = {
+        "code": "cat in.txt > out.txt; echo hi",
+        "language": "bash",
+        "files": {"in.txt": base64.b64encode(b"x").decode()},
+    }
+    result = api.post("/v1/run", json=body).json()
+    assert (result["output"], result["details"]["exit_code"]) == ("hi\n", 0)
+    assert result["attachments"] == [{"name": "out.txt", "mime_type": "text/plain", "data": "eA=="}]
+
+
+def test_a_call_streams_as_server_sent_events(api):
+    response = api.post("/v1/run", json={"code": "print(1)", "stream": True})
+    events = re.findall(r"event: (\w+)\ndata: (.*)\n\n", response.text)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert [(name, json.loads(data).get("text")) for name, data in events] == [
+        ("output", "1\n"),
+        ("result", None),
+    ]
+
+
+def test_it_binds_loopback_and_everything_but_health_wants_the_token(server):
+    assert server.url.startswith("http://127.0.0.1:")
+    with client_of(server, "wrong") as stranger:
+        assert stranger.get("/health").json() == {"status": "ok"}
+        assert {
+            stranger.post(path).status_code
+            for path in ("/v1/run", "/v1/sessions", "/mcp", "/metrics", "/openapi.json")
+        } == {401}
+    with (
+        kernelexec.connect(server.url, token="wrong") as box,
+        pytest.raises(kernelexec.RemoteError, match="token"),
+    ):
+        box.run("1")
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"mounts": {"/data": "/etc"}},
+        {"image": "/etc/passwd"},
+        {"runtime": "docker"},
+        {"max_timeout": 9999},
+        {"cgroups": False},
+        {"timeout": 21},
+        {"memory": "1GiB"},
+        {"allow_internet": True},
+        {"allow_hosts": ["b.test"]},
+        {"packages": ["polars"]},
+    ],
+    ids=str,
+)
+def test_a_request_cannot_loosen_the_settings(strict, asked):
+    assert strict.post("/v1/run", json={"code": "1", **asked}).status_code == 403
+    assert strict.post("/v1/sessions", json=asked).status_code == 403
+
+
+def test_a_request_can_tighten_them_and_use_what_is_offered(strict):
+    code = "import os, tabulate; print(await dedent(text=' a'), 'http_proxy' in os.environ, os.environ['A'])"
+    asked = {
+        "timeout": 10,
+        "memory": "256MiB",
+        "allow_hosts": [],
+        "packages": ["tabulate==0.9.0"],
+        "env": {"A": "b"},
+    }
+    assert strict.post("/v1/run", json={"code": code, **asked}).json()["output"] == "a False b\n"
+    assert "hunter2" not in strict.post("/v1/offer", json={}).text
+    assert "20 seconds" in strict.get("/v1/tool", params={"provider": "openai"}).json()["description"]
+
+
+def test_bad_input_gets_its_cause(strict):
+    for body, says in (
+        ({}, "code"),
+        ({"code": "1", "language": "c"}, "bash"),
+        ({"code": "1", "files": {"a": "/etc/passwd!"}}, "base64"),
+    ):
+        response = strict.post("/v1/run", json=body)
+        assert (response.status_code, says in response.json()["error"]["message"]) == (422, True)
+    assert (
+        strict.post("/v1/run", content=b"{", headers={"Content-Type": "application/json"}).status_code == 422
+    )
+    assert strict.post("/v1/run", json={"code": "#" * 200_000}).status_code == 413
+    assert (
+        strict.post(
+            "/v1/run", content=iter([b" " * 60_000] * 2), headers={"Content-Type": "application/json"}
+        ).status_code
+        == 413
+    )
+
+
+def test_ten_times_the_capacity_gives_only_right_results_and_429s(strict):
+    with ThreadPoolExecutor(40) as pool:
+        responses = list(
+            pool.map(
+                lambda n: strict.post("/v1/run", json={"code": f"import time; time.sleep(0.3); print({n})"}),
+                range(40),
+            )
+        )
+    assert {response.status_code for response in responses} == {200, 429}
+    for n, response in enumerate(responses):
+        assert (
+            response.json()["output"] == f"{n}\n"
+            if response.is_success
+            else response.headers["Retry-After"] == "1"
+        )
+
+
+def test_an_idle_session_expires_and_says_so_and_a_busy_one_does_not(strict):
+    path = f"/v1/sessions/{strict.post('/v1/sessions').json()['id']}"
+    assert (
+        strict.post(f"{path}/run", json={"code": "import time; time.sleep(1.5)"}).json()["details"]["status"]
+        == "ok"
+    )
+    time.sleep(1.5)
+    gone = strict.post(f"{path}/run", json={"code": "1"})
+    assert (gone.status_code, "expired" in gone.text) == (410, True)
+    assert strict.get("/v1/sessions/guess/files").status_code == 404
+
+
+def test_a_download_is_never_a_page_and_a_notebook_is_valid(api):
+    path = f"/v1/sessions/{api.post('/v1/sessions').json()['id']}"
+    api.post(f"{path}/run", json={"code": "open('a\"\\r\\n.html', 'w').write('<script>')"})
+    headers = api.get(f"{path}/files/a%22%0D%0A.html").headers
+    assert (headers["content-type"], headers["x-content-type-options"]) == (
+        "application/octet-stream",
+        "nosniff",
+    )
+    assert headers["content-disposition"] == "attachment; filename*=UTF-8''a%22%0D%0A.html"
+    assert api.get(f"{path}/files/%2E%2E/%2E%2E/etc/passwd").status_code == 422
+    nbformat.validate(nbformat.from_dict(api.get(f"{path}/notebook").json()))
+    assert api.delete(path).status_code == 204
+    assert 'kernelexec_cells_total{language="python",status="ok"}' in api.get("/metrics").text
+
+
+@pytest.mark.parametrize(("stream", "start"), [(False, ""), (True, ""), (True, "echo first; ")])
+def test_a_client_that_disconnects_cancels_its_cell(server, stream, start):
+    body = json.dumps({"code": f"{start}sleep 68.25", "language": "bash", "stream": stream})
+    head = f"POST /v1/run HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {server.token}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        assert eventually(lambda: processes_with("68.25"))
+    assert eventually(lambda: not processes_with("68.25"))
+
+
+def test_sigterm_lets_running_cells_finish(box):
+    with serving(token="t") as server, kernelexec.connect(server.url, token="t") as remote:
+        result = remote.run(
+            "echo go; sleep 1; echo done",
+            language="bash",
+            on_output=lambda text: "go" in text and server.process.terminate(),
+        )
+        assert (result.stdout, server.process.wait(30)) == ("go\ndone\n", 0)
+
+
+def test_the_client_never_sends_a_cell_twice():
+    seen = []
+
+    class Drops(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            seen.append(self.rfile.read(int(self.headers["Content-Length"])))
+
+    with web_server(Drops) as port, kernelexec.connect(f"http://127.0.0.1:{port}", token="t") as box:
+        with pytest.raises(kernelexec.RemoteError, match="not sent again"):
+            box.run("1")
+        with pytest.raises(kernelexec.InputError, match="--tool"):
+            box.run("1", tools={"f": lambda: 1})
+    assert len(seen) == 1
+
+
+def test_the_cli_takes_a_url(server):
+    done = cli(
+        "run",
+        "--url",
+        server.url,
+        "--timeout",
+        "9",
+        "--env",
+        "A=3",
+        "-c",
+        "import os; exit(int(os.environ['A']))",
+        env=os.environ | {"KERNELEXEC_TOKEN": server.token},
+    )
+    assert done.returncode == 3, done.stderr
+
+
+def test_schemathesis_finds_nothing(box, tmp_path):
+    with serving("--max-sessions", 20, "--idle-timeout", 2, token="t") as server:
+        command = [
+            sys.executable,
+            "-m",
+            "schemathesis.cli",
+            "run",
+            f"{server.url}/openapi.json",
+            "-H",
+            "Authorization: Bearer t",
+            "--seed",
+            "1",
+            "-n",
+            "15",
+        ]
+        # A schema cannot say which sizes, names and languages are allowed, so valid JSON may well be refused.
+        done = subprocess.run(
+            [*command, "--exclude-checks", "positive_data_acceptance"],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout[-5000:] + done.stderr
+        assert "Traceback" not in server.log.read_text()
