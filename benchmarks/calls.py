@@ -57,7 +57,7 @@ def fresh(report, rounds):
             times = found[name] = {
                 "ready": ready,
                 "back to back": timed(lambda: box.run(code, language=language).raise_for_status(), many),
-            }  # noqa: B023
+            }
             box.warm(code, language=language)
             times[BARE] = peers.stock("bare", language, code, rounds)
             times[STOCK] = peers.stock("kernel", language, code, rounds)

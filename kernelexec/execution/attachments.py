@@ -85,7 +85,7 @@ class Collected:
 
 
 def collect(
-    files: Files, changed: dict[str, Stamp], taken: set[str], outputs: list[Output], settings: Settings
+    files: Files, changed: dict[str, Stamp], taken: set[str], settings: Settings, outputs: list[Output]
 ) -> Collected:
     """`taken` has the names of all the workspace's files, which no other attachment may be given."""
     collected, left_out = Collected(), []

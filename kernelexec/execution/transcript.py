@@ -25,7 +25,7 @@ class Transcript:
         self.streams = {name: Clipped(settings.max_stream_chars) for name in STREAMS}
         self.notices: list[str] = []
         self.truncated = False
-        self.number = 0
+        self.number = self._written = 0
         self._settings = settings
         self._listener: Listener | None = None
         self._clear()
@@ -52,6 +52,10 @@ class Transcript:
     def is_full(self) -> bool:
         return self._listener is not None and self._listener.is_full
 
+    @property
+    def is_small(self) -> bool:
+        return self._written + self._display_bytes < 2**17
+
     def tell(self, chunk: Chunk) -> None:
         if self._listener:
             self._listener.push(chunk)
@@ -59,6 +63,7 @@ class Transcript:
     def add_text(self, stream: str, text: str) -> None:
         if self._clear_is_due:
             self._clear()
+        self._written += len(text)
         self.streams[stream].add_text(stream, text)
         self.log.add_text(stream, text)
         if self._listener:

@@ -11,6 +11,7 @@ _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 2
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _MS_NOSUID_NODEV = 6
+_MADV_COLLAPSE, _HUGE_PAGE = 25, 2**21
 
 NEW_MOUNTS, NEW_USER, NEW_NET = 0x20000, 0x10000000, 0x40000000
 ALL_NAMESPACES = NEW_MOUNTS | NEW_USER | NEW_NET | 0x2000000 | 0x4000000 | 0x8000000 | 0x20000000
@@ -63,6 +64,17 @@ def drop_capabilities() -> None:
     while _prctl(_PR_CAPBSET_DROP, capability) == 0:
         capability += 1
     _checked("capset", libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
+
+
+def use_huge_pages() -> None:
+    """Move the heap to huge pages where Linux allows it. A fork then has far fewer entries to copy and free."""
+    with open("/proc/self/maps") as maps:
+        regions = [line.split() for line in maps]
+    for region in regions:
+        if region[1] == "rw-p" and region[5:] in ([], ["[heap]"]):
+            start, end = (int(edge, 16) for edge in region[0].split("-"))
+            for page in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
+                libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
 
 
 def hide_memory() -> None:

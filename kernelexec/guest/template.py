@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 
-from . import join, seccomp, supervisor, wire
+from . import join, linux, seccomp, supervisor, wire
 from .kernels.base import load_kernel
 
 
@@ -36,6 +36,8 @@ def main() -> None:
         sys.exit(f"The {language} template has {threads} threads, so its forks could deadlock.")
     gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
     gc.enable()
+    if libraries:
+        linux.use_huge_pages()
 
     def start_kernel(_: object, control: socket.socket, descriptors: list[int]) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

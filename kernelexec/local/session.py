@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,19 +14,17 @@ from ..config import Settings, size_text
 from ..contract import Listener, Uploads
 from ..errors import ClosedError, InputError, MissingFileError, SandboxError
 from ..execution import attachments, ending
-from ..execution.cell import Cell, build_result, drive
+from ..execution.cell import Cell, Run, build_result, drive
 from ..execution.kernel import Kernel
 from ..execution.transcript import Transcript
-from ..result import Result
-from ..sandbox.runtime import Stamp
+from ..result import Chunk, Result
 from ..threads import in_thread
 from ..tools import Toolbox
 from . import uploads
 from .capacity import Capacity
+from .changes import Changes
 from .spares import Spare, Spares
 from .wiring import Wiring
-
-_FILE_TIME_TICK = 0.01
 
 
 class NeverRanError(SandboxError):
@@ -51,8 +49,7 @@ class LocalSession:
         self._order = asyncio.Lock()
         self._stop: asyncio.Future[None] | None = None
         self._cells = 0
-        self._stamps: dict[str, Stamp] = {}
-        self._files_settle_at = 0.0
+        self._changes = Changes(spare.sandbox.files)
         self._limits_hit: Counter[str] = Counter()
         self._closed = False
         self._new_transcript()
@@ -125,21 +122,20 @@ class LocalSession:
         kernel = (
             self._kernels[settings.language] if last and self._kernels else await self._kernel(settings, code)
         )
-        if (wait := self._files_settle_at - time.monotonic()) > 0:
-            await asyncio.sleep(wait)
+        await self._changes.settle()
         self._cells += 1
         cell = Cell(code, self._cells, settings, last, {} if kernel in self._used else self._wiring.claim)
         self._used.add(kernel)
         transcript = self._transcript
         transcript.begin(cell.number, listener)
         run = await drive(cell, kernel, self._sandbox, transcript, stop)
+        stop.cancel()
         self._check_open()
         if last and not kernel.has_begun and run.ending.status == "crashed":
             raise NeverRanError("Cannot create a sandbox: its kernel was killed before the cell began.")
-        if last:
-            await self._sandbox.finish()
-            kernel.close()
-        else:
+        if last and (run.was_stopped or not self._sandbox.files.are_few()):
+            await self._end_processes()
+        elif not last:
             for other in self._kernels.values() if run.killed_all else ():
                 other.close()
                 other.exit_code = other.exit_code or -9
@@ -155,32 +151,25 @@ class LocalSession:
             run.tool_calls = tools.end_cell(abandon=last or run.was_stopped)
         before, self._limits_hit = self._limits_hit, await self._sandbox.limits_hit()
         run.limits_hit = self._limits_hit - before
-        result, closing = await in_thread(
-            lambda: build_result(cell, run, transcript, self._collect(transcript))
-        )
+        result, closing = await self._build(cell, run, transcript)
         for chunk in closing:
             transcript.tell(chunk)
         result.state_lost &= not last
         result.environment = self._spares.site.record(settings)
         return result
 
-    def _collect(self, transcript: Transcript) -> Callable[[list[Any]], attachments.Collected]:
+    async def _build(self, cell: Cell, run: Run, transcript: Transcript) -> tuple[Result, list[Chunk]]:
         try:
-            before, self._stamps = self._stamps, attachments.snapshot(self._sandbox.files)
+            changed = await self._changes.since_last_cell()
         except OSError:
-            before = self._stamps
+            changed = {}
             transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
-        changed = {path: stamp for path, stamp in self._stamps.items() if before.get(path) != stamp}
-        if changed:
-            # File times move in ticks. A change in the same tick as the last would go unseen.
-            newest = max(stamp.changed_ns for stamp in changed.values()) / 1e9
-            self._files_settle_at = time.monotonic() + min(
-                _FILE_TIME_TICK, newest + _FILE_TIME_TICK - time.time()
-            )
-        taken = {path.removeprefix("work/") for path in self._stamps if path.startswith("work/")}
-        return lambda outputs: attachments.collect(
-            self._sandbox.files, changed, taken, outputs, self._settings
-        )
+        collect = functools.partial(attachments.collect, self._sandbox.files, changed, self._changes.names(), self._settings)
+        # A thread keeps large results from delaying other cells' deadlines, and only delays a small one.
+        few = not changed or (self._sandbox.files.are_few() and sum(stamp.size for stamp in changed.values()) < 2**18)
+        if few and transcript.is_small:
+            return build_result(cell, run, transcript, collect)
+        return await in_thread(build_result, cell, run, transcript, collect)
 
     async def complete(self, code: str, cursor: int, language: str | None) -> dict[str, Any]:
         async with self._capacity.turn(self._order):
@@ -196,8 +185,7 @@ class LocalSession:
             try:
                 uploads.put_all(self._sandbox.files, files, self._settings)
             finally:
-                now = self._sandbox.files.scan("work")
-                self._stamps |= {f"work/{name}": now[name] for name in files if name in now}
+                self._changes.note_uploads(files)
 
         await self._with_files(put)
 
@@ -242,13 +230,19 @@ class LocalSession:
         if self._closed:
             return
         self._closed = True
-        await self._sandbox.finish()
-        for kernel in self._kernels.values():
-            kernel.close()
+        if self._stop and not self._stop.done():  # A cell is running.
+            await self._end_processes()
         self._spares.later(self._release())
         self._on_close(self)
 
+    async def _end_processes(self) -> None:
+        await self._sandbox.finish()
+        for kernel in self._kernels.values():
+            kernel.close()
+
     async def _release(self) -> None:
+        await asyncio.sleep(0.001)  # Tearing down takes every CPU, so the result goes to its caller first.
+        await self._end_processes()
         await self._wiring.close()
         async with self._order:  # Files may still be on their way in or out.
             await self._sandbox.close()

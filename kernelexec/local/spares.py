@@ -95,7 +95,7 @@ class Spares:
         while queue:
             task = queue.popleft()
             # With another in hand, this cell first gets the CPUs to itself for a moment.
-            pause = 0.005 if queue and queue[0].done() else 0
+            pause = 0.02 if queue and queue[0].done() else 0
             asyncio.get_running_loop().call_later(pause, self._refill, template, settings)
             with contextlib.suppress(SandboxError):  # Made under other conditions, so worth another try.
                 if (spare := await self._claim(task)).alive:

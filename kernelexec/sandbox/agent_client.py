@@ -85,6 +85,9 @@ class AgentFiles:
             with connection.makefile("rb") as stream:
                 yield connection, stream
 
+    def are_few(self) -> bool:
+        return False
+
     def put(self, path: str, source: BinaryIO) -> None:
         with self._request(do="put", path=path) as (connection, stream):
             _answer(stream)

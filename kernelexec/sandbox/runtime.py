@@ -54,6 +54,9 @@ class KernelEnds:
 class Files(Protocol):
     """A sandbox's regular files, by paths that start with `work/` or `tmp/`. These calls block."""
 
+    def are_few(self) -> bool:
+        """Whether scanning and reading them all is sure to be quick. This call does not block."""
+
     def put(self, path: str, source: BinaryIO) -> None: ...
 
     def scan(self, folder: str) -> dict[str, Stamp]:

@@ -90,6 +90,10 @@ class Workspace:
                 os.unlink(draft, dir_fd=folder)
                 raise
 
+    def are_few(self) -> bool:
+        disk = os.statvfs(self._root.fileno())
+        return disk.f_files - disk.f_ffree < 64 and (disk.f_blocks - disk.f_bfree) * disk.f_frsize < 2**18
+
     def scan(self, folder: str) -> dict[str, Stamp]:
         stamps: dict[str, Stamp] = {}
         self._scan(self._root.fileno(), folder, "", stamps)

@@ -13,7 +13,7 @@ import os
 import signal
 import time
 from collections.abc import Coroutine
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -93,6 +93,7 @@ def _finished(coroutine: Coroutine[Any, Any, Any]) -> None:
 
 class CellKernel(Kernel):
     suffix: ClassVar[str]
+    rehearsal: ClassVar[str] = ""  # A cell that leaves no trace.
     streams: Streams
     position: int
 
@@ -105,6 +106,9 @@ class CellKernel(Kernel):
 
     def enter(self, request: dict[str, Any]) -> None:
         """In the sandbox, before any cell: become a new process."""
+
+    def rehearse(self, path: Path) -> None:
+        """Go through the motions of a cell."""
 
     def add_tool(self, name: str, description: str) -> None:
         raise NotImplementedError
@@ -145,6 +149,12 @@ class CellKernel(Kernel):
 
     async def kernel_info_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """The host's check that the kernel is up. Bash's banner, which is left out, would start a process."""
+        # A fork copies each page that it first writes to. A spare has time for that, and a cell has not.
+        CELLS.mkdir(exist_ok=True)
+        (path := CELLS / f"rehearsal{self.suffix}").write_text(self.rehearsal)
+        self.rehearse(path)
+        path.unlink()
+        any(map(_is_running, os.listdir("/proc")))
         self.send_response(
             stream, "kernel_info_reply", {"status": "ok", "implementation": self.implementation}
         )
@@ -160,7 +170,7 @@ class CellKernel(Kernel):
         outcome = self.run_cell(path, code, cell["last"])
         if cell["last"]:
             _let_children_settle()
-        reply = asdict(outcome) | {"status": "error" if outcome.exit_code else "ok"}
+        reply = vars(outcome) | {"status": "error" if outcome.exit_code else "ok"}
         self.send_response(stream, "execute_reply", reply)
 
     def _claim(self, cell: dict[str, Any]) -> None:

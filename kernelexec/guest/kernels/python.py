@@ -29,6 +29,7 @@ from .python_shell import ScriptShell, user_traceback
 
 class PythonKernel(CellKernel, IPythonKernel):  # type: ignore[misc]
     suffix = ".py"
+    rehearsal = "print(*[str(n) for n in range(0)], end='')"
     shell: Any
 
     def __init__(self) -> None:
@@ -57,6 +58,10 @@ class PythonKernel(CellKernel, IPythonKernel):  # type: ignore[misc]
         sys.path_importer_cache.pop(PACKAGES, None)
         signal.signal(REPORT_POSITION, lambda *_: self.streams.flush())
         faulthandler.register(REPORT_POSITION, self.position, all_threads=False, chain=True)
+
+    def rehearse(self, path: Path) -> None:
+        self._guarded(self.run_code, self.rehearsal, str(path))
+        self._guarded(self._show_what_is_left)
 
     def add_tool(self, name: str, description: str) -> None:
         self.shell.user_ns[name] = python_tools.stub(name, description)

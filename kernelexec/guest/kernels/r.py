@@ -26,6 +26,7 @@ _STDOUT = 0
 
 class RKernel(CellKernel):
     suffix = ".R"
+    rehearsal = "invisible(NULL)"
     implementation = "kernelexec-r"
     banner = "R"
     language_info = {"name": "R", "mimetype": "text/x-r-source", "file_extension": ".r"}  # noqa: RUF012
@@ -81,6 +82,12 @@ class RKernel(CellKernel):
         ctypes.CDLL(None).srand(int.from_bytes(os.urandom(3)))  # tempfile() draws on this.
         _PAGES.mkdir(exist_ok=True)
         self._library["enter"](int.from_bytes(os.urandom(4)) >> 1, request["cpus"])
+
+    def rehearse(self, path: Path) -> None:
+        self._top_level("parse_call", str(path))
+        self._top_level("expression_call", 1)
+        self._library["rehearse"]()
+        self._top_level("end_call", False, True)
 
     def add_tool(self, name: str, description: str) -> None:
         self._library["add_tool"](name)

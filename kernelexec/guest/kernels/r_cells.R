@@ -131,6 +131,8 @@ preload <- function(libraries) {
   invisible(gc())
 }
 
+rehearse <- function() if (isNamespaceLoaded("repr")) rich_forms(1.5)
+
 enter <- function(seed, cpus) {
   tempdir(check = TRUE)
   # R would seed itself from the clock and the pid, which is the same in every sandbox.
