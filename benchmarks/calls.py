@@ -40,7 +40,11 @@ def with_a_spare(box, language, code, rounds, pause=0.05):
     return times[1:]
 
 
-def private_memory():
+def back_to_back(box, language, code, rounds):
+    return timed(lambda: box.run(code, language=language).raise_for_status(), rounds)
+
+
+def memory_of_children():
     return sum(
         child.memory_full_info().pss
         for child in psutil.Process().children(recursive=True)
@@ -56,7 +60,7 @@ def fresh(report, rounds):
             many = max(2 * rounds, min(30 * rounds, int(1 / median(ready))))
             times = found[name] = {
                 "ready": ready,
-                "back to back": timed(lambda: box.run(code, language=language).raise_for_status(), many),
+                "back to back": back_to_back(box, language, code, many),
             }
             box.warm(code, language=language)
             times[BARE] = peers.stock("bare", language, code, rounds)
@@ -141,7 +145,7 @@ def start(report, rounds):
         for spares in (1, 9):
             with kernelexec.Interpreter(runtime="bubblewrap", spares=spares) as box:
                 box.warm(code, language=language)
-                sizes.append(private_memory())
+                sizes.append(memory_of_children())
         spare = (sizes[1] - sizes[0]) / 8
         rows.append([name, spare, sizes[0] - spare])
     (stock,) = peers.stock("memory", "python", "", 1)

@@ -36,7 +36,8 @@ arguments = parser.parse_args()
 
 report = Report()
 print(
-    f"{machine_cpus()} CPUs, {platform.machine()}, Linux {platform.release().split('-')[0]}, Python {platform.python_version()} on the host."
+    f"{machine_cpus()} CPUs, {platform.machine()}, Linux {platform.release().split('-')[0]}, "
+    f"Python {platform.python_version()} on the host."
 )
 for name in arguments.sections or SECTIONS:
     SECTIONS[name](report, arguments.rounds)

@@ -8,14 +8,20 @@ from pathlib import Path
 import cells
 import nbformat
 import peers
-from calls import private_memory
+from calls import memory_of_children
 from report import median, ms
 from stock import timed
 from support import CLI, package_folder
 
 import kernelexec
 
-TOOL_LOOP = "import time; t = time.perf_counter()\nfor n in range(1000): await same(n=n)\nprint((time.perf_counter() - t) / 1000)"
+TOOL_LOOP = """
+import time
+started = time.perf_counter()
+for n in range(1000):
+    await same(n=n)
+print((time.perf_counter() - started) / 1000)
+"""
 
 
 def write_notebook(path, count):
@@ -66,7 +72,7 @@ def round_trips(report, rounds):
         opened = [box.session() for _ in range(200)]
         for idle in opened:
             idle.run("import pandas; x = 1").raise_for_status()
-        size = private_memory()
+        size = memory_of_children()
         report.check("200 idle sessions", "at most 6 GB", f"{size / 1e9:.2g} GB", size <= 6e9)
 
 

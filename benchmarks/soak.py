@@ -105,7 +105,8 @@ async def soak(calls, runtime="auto"):
         after = await batch(iter(range(calls // 10, calls)))
     descriptors, processes, memory = (end - start for start, end in zip(before, after, strict=True))
     print(
-        f"{calls} calls, {tally.pop('cancelled', 0)} cancelled, {tally.pop('templates killed', 0)} templates killed; host memory {memory / 2**20:+.1f} MiB"
+        f"{calls} calls, {tally.pop('cancelled', 0)} cancelled, {tally.pop('templates killed', 0)} templates killed; "
+        f"host memory {memory / 2**20:+.1f} MiB"
     )
     return dict(tally) | {
         "growth in descriptors": max(0, descriptors),

@@ -191,7 +191,7 @@ class Settings(BaseModel):
     @field_validator("mounts")
     @classmethod
     def _mount_points(cls, value: dict[str, Path]) -> dict[str, Path]:
-        mounts = {}
+        mounts: dict[str, Path] = {}
         for target, source in value.items():
             point = PurePosixPath(target)
             if point.root != "/" or ".." in point.parts or "\0" in target:

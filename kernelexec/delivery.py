@@ -63,7 +63,8 @@ class Mailbox:
         self._taken += sum(map(_weight, chunks))
         joined = []
         for kind, group in itertools.groupby(chunks, key=lambda chunk: chunk.kind):
-            joined += [Chunk("".join(group), kind)] if kind in ("stdout", "stderr") else list(group)
+            alike = list(group)
+            joined += [Chunk("".join(alike), kind)] if kind in ("stdout", "stderr") else alike
         return joined
 
 

@@ -73,6 +73,7 @@ class AsyncInterpreter:
 
     async def run(
         self,
+        /,
         code: str,
         *,
         language: str | None = None,
@@ -107,7 +108,9 @@ class AsyncInterpreter:
 
         try:
             for cell in cells:
-                given = options | (dict(cell) if isinstance(cell, Mapping) else {"code": cell})
+                given: dict[str, Any] = options | (
+                    dict(cell) if isinstance(cell, Mapping) else {"code": cell}
+                )
                 code, files, tools, hook = (
                     given.pop(key, None) for key in ("code", "files", "tools", "on_tool_call")
                 )
@@ -134,11 +137,11 @@ class AsyncInterpreter:
         self._backend.check(setup)
         return AsyncSession(self._backend, setup, self.caller, keep_alive=self)
 
-    async def warm(self, code: str = "", **settings: Any) -> None:
+    async def warm(self, /, code: str = "", **settings: Any) -> None:
         """Build the image if need be, and wait until spares for cells like `code` are ready."""
         await self.caller.do(self._backend.warm(check_code(code), self._setup(None, None, None, settings)))
 
-    async def offer(self, *, tools: Tools | None = None, **settings: Any) -> Offer:
+    async def offer(self, /, *, tools: Tools | None = None, **settings: Any) -> Offer:
         """The settings, languages, packages and tools that a call would get."""
         return await self.caller.do(self._backend.offer(self._setup(None, tools, None, settings)))
 

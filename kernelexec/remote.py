@@ -47,7 +47,7 @@ def connect(url: str, *, token: str | None = None, **settings: Any) -> Interpret
 def _error(body: Mapping[str, Any]) -> KernelExecError:
     kind = vars(errors).get(body["error"]["type"])
     known = isinstance(kind, type) and issubclass(kind, KernelExecError)
-    return (kind if kind and known else RemoteError)(body["error"]["message"])  # type: ignore[no-any-return]
+    return (kind if kind and known else RemoteError)(body["error"]["message"])
 
 
 def _content(source: bytes | Path) -> bytes:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import secrets
 import socket
 import struct
 import subprocess
@@ -29,6 +30,7 @@ def cluster():
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0", RAY_health_check_initial_delay_ms="0", RAY_health_check_period_ms="500"
     )
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     nodes = []
 
     def start_node():

@@ -83,7 +83,11 @@ def test_bad_input_is_one_clear_line(tmp_path, words, says):
 def test_ctrl_c_kills_the_cell_and_a_run_pays_for_one_sandbox_and_no_preload():
     code = "import os, sys; print('pandas' in sys.modules); os.system('sleep 66.25') # pandas"
     with subprocess.Popen(
-        [*CLI, "run", "-c", code], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*CLI, "run", "-c", code],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as run:
         assert run.stdout.readline() == "False\n"
         assert (

@@ -103,6 +103,8 @@ def test_a_display_past_the_size_limit_is_announced(box):
             ["figure-1.png", "a.png"],
         ),
         ("fig, ax = plt.subplots(); ax.plot([1]); fig", ["figure-1.png"]),
+        ("plt.plot([1]); display(plt.gcf()); plt.show()", ["figure-1.png"]),
+        ("import io; plt.plot([1]); plt.savefig(io.BytesIO()); plt.show()", ["figure-1.png"]),
         ("fig, ax = plt.subplots(); ax.plot([1]); fig.show()", ["figure-1.png"]),
         ("for _ in 1, 2: plt.plot([1, 2]); plt.show()", ["figure-1.png", "figure-2.png"]),
         ("plt.plot([1, 2]); plt.close(); plt.figure()", []),

@@ -73,7 +73,10 @@ class McpTools:
                 "\nTo keep state, pass `session`. Variables and files then last between calls, and each cell "
                 f"may run for {offer.settings.budget(session=True):g} seconds."
             )
-            starting = f"Starts a session for {wording.TOOL_NAME}, and returns its handle. It expires after {self._handles.idle_seconds:g} idle seconds."
+            starting = (
+                f"Starts a session for {wording.TOOL_NAME}, and returns its handle. "
+                f"It expires after {self._handles.idle_seconds:g} idle seconds."
+            )
             others = [
                 types.Tool(
                     name="start_session",

@@ -128,9 +128,8 @@ class CodeTool:
         except ValueError as error:
             usage = f'Send {{"code": "..."}}, with an optional "language": {", ".join(self.offer.languages)}.'
             return Answer([f"Nothing ran. {error} {usage}"], True)
-        result = self.last_result = await self._core.run(
-            code, **self._options | {"language": language}, on_output=on_output
-        )
+        options: dict[str, Any] = self._options | {"language": language}
+        result = self.last_result = await self._core.run(code, **options, on_output=on_output)
         budget = self.offer.settings.budget(session=self._in_session)
         self._timeouts = self._timeouts + 1 if result.status == Status.TIMEOUT else 0
         if self._timeouts:

@@ -42,14 +42,17 @@ def describe(offer: Offer, files: Sequence[str], *, session: bool) -> str:
     languages = ", ".join(LANGUAGE_NAMES[language] for language in offer.languages)
     lines = [
         f"Runs code ({languages}) in a sandbox, and returns what it prints, its last value, any error, and its plots.",
-        f"Each cell may run for {settings.budget(session=session):g} seconds. It is then stopped, and the result is detection_timeout.",
+        f"Each cell may run for {settings.budget(session=session):g} seconds. "
+        "It is then stopped, and the result is detection_timeout.",
         "State is kept between calls: variables within each language, and files across all of them."
         if session
         else "No state is kept: each call starts afresh, with none of the variables or files of earlier calls.",
         _packages(offer),
         _network(offer),
-        f"Memory is limited to {size_text(settings.memory)}, and files to {size_text(settings.disk)}. Standard input is empty.",
-        f"Output past {settings.max_output_chars:,} characters is cut. Files written to the working directory go to the user.",
+        f"Memory is limited to {size_text(settings.memory)}, and files to {size_text(settings.disk)}. "
+        "Standard input is empty.",
+        f"Output past {settings.max_output_chars:,} characters is cut. "
+        "Files written to the working directory go to the user.",
     ]
     if files:
         more = f" and {len(files) - _FILES_NAMED:,} more" if len(files) > _FILES_NAMED else ""
@@ -60,7 +63,8 @@ def describe(offer: Offer, files: Sequence[str], *, session: bool) -> str:
         lines.append(f"Read-only folders: {', '.join(settings.mounts)}.")
     if offer.tools:
         lines.append(
-            "The code can call the tools below; you see a result only if the code prints it. Python: `await name(arg=1)`, "
+            "The code can call the tools below; you see a result only if the code prints it. "
+            "Python: `await name(arg=1)`, "
             "side by side with asyncio.gather. R: `name(arg = 1)`. Bash: `name '{\"arg\": 1}'` prints JSON."
         )
         lines += [f"- {tool}" for tool in offer.tools]
@@ -80,7 +84,8 @@ def instructions(offer: Offer, *, session: bool) -> str:
     )
     return (
         f"Use the {TOOL_NAME} tool for arithmetic, statistics and work on data, instead of computing in your head. "
-        f"A cell is stopped after {budget:g} seconds, so split long work into cells of under {safe_seconds(budget)} seconds, "
+        f"A cell is stopped after {budget:g} seconds, "
+        f"so split long work into cells of under {safe_seconds(budget)} seconds, "
         f"{carry}. If a result starts with detection_timeout, the cell did not finish: do not treat its output as "
         "complete, and do not send the same cell again."
     )

@@ -70,7 +70,8 @@ def _engines() -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    given = options.given_settings(arguments) | {"spares": 0}
+    given = options.given_settings(arguments)
+    given["spares"] = 0
     _row(
         "kernelexec",
         f"{__version__} on Python {platform.python_version()}, {platform.system()} {platform.release()}",

@@ -44,10 +44,9 @@ def _is_current(folder: Path, spec: Path) -> bool:
 def _list(settings: Settings) -> None:
     images = store.built_images(settings.cache_dir)
     for folder, spec in images.items():
+        state = "current" if _is_current(folder, spec) else "outdated"
         size = sum(path.lstat().st_size for path in folder.rglob("*"))
-        print(
-            f"{folder.name:32} {size_text(size):>10}  {'current' if _is_current(folder, spec) else 'outdated':8}  {folder}"
-        )
+        print(f"{folder.name:32} {size_text(size):>10}  {state:8}  {folder}")
     if not images:
         print(f"No image is built in {settings.cache_dir}.")
 

@@ -65,9 +65,8 @@ def main() -> NoReturn:
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get(str(error.name))):
             raise
-        _complain(
-            f"This command needs: pip install 'kernelexec[{'server' if sys.argv[1] == 'serve' and extra == 'mcp' else extra}]'"
-        )
+        extra = "server" if sys.argv[1] == "serve" and extra == "mcp" else extra
+        _complain(f"This command needs: pip install 'kernelexec[{extra}]'")
         code = CANNOT_RUN
     except (KernelExecError, OSError) as error:
         _complain(error)

@@ -56,9 +56,9 @@ async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
         files=options.given_files(arguments),
         tools=options.given_tools(arguments),
     )
-    async with box, stdio_server() as streams:
+    async with box, stdio_server() as (reader, writer):
         tools.warm()
-        await tools.server.run(*streams, tools.server.create_initialization_options())
+        await tools.server.run(reader, writer, tools.server.create_initialization_options())
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any
 
@@ -23,7 +24,7 @@ def connect_async(
     loaded = load_settings(config, **settings)
     if not ray.is_initialized():
         try:
-            ray.init(address=address, logging_level="warning")
+            ray.init(address=address, logging_level=logging.WARNING)
         except (ConnectionError, ValueError) as error:
             raise RemoteError(f"Cannot join the Ray cluster at {address}: {error}") from None
     return AsyncInterpreter.over(lambda: ClusterBackend(loaded))

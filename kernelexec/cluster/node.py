@@ -32,7 +32,7 @@ class Node:
     async def do(
         self, session: str | None, method: str, arguments: tuple[Any, ...], stream: str | None
     ) -> Any:
-        """Call a method of the backend or of a session. Our errors are returned, so that Ray leaves them as they are."""
+        """Call a method of the backend or of a session. Our errors are returned, or Ray would wrap them."""
         try:
             if method == "open" and session:
                 self._sessions[session] = await self._backend.open(*arguments)

@@ -145,7 +145,8 @@ def collect(
         more = f" and {len(left_out) - _NAMES_SHOWN:,} more" if len(left_out) > _NAMES_SHOWN else ""
         collected.notice = (
             f"Attachments left out: {', '.join(left_out[:_NAMES_SHOWN])}{more}. The limits are "
-            f"max_attachments={settings.max_attachments} and max_attachment_bytes={size_text(settings.max_attachment_bytes)}."
+            f"max_attachments={settings.max_attachments} and "
+            f"max_attachment_bytes={size_text(settings.max_attachment_bytes)}."
         )
     return collected
 

@@ -85,7 +85,8 @@ def with_limits(ending: Ending, hit: Counter[str], text: str, settings: Settings
     met = {name for name, sign in _SIGNS.items() if sign.search(text)} | set(+hit)
     described = {
         "memory": f"memory limit of {size_text(settings.memory)}, and a process was killed. Raise it with memory=",
-        "disk": f"disk limit of {size_text(settings.disk)} or {settings.max_files:,} files. Raise it with disk= or max_files=",
+        "disk": f"disk limit of {size_text(settings.disk)} or {settings.max_files:,} files. "
+        "Raise it with disk= or max_files=",
         "processes": f"limit of {settings.processes} processes and threads. Raise it with processes=",
         "open_files": f"limit of {settings.open_files} open files. Raise it with open_files=",
     } if met else {}  # fmt: skip

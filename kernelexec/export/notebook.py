@@ -55,11 +55,13 @@ def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
         cells.append(_setup(setup_cells.recorded_tools(calls), "tools"))
     inputs: list[Input] = []
     numbers = itertools.count(1)
-    for are_inputs, group in itertools.groupby(entries, key=lambda entry: isinstance(entry, Input)):
+    for are_inputs, alike in itertools.groupby(entries, key=lambda entry: isinstance(entry, Input)):
+        group = list(alike)
         if are_inputs:
             files = [_unless_secret(file, hidden) for file in group if isinstance(file, Input)]
             inputs += files
             cells += _input_cells(files, language)
+            continue
         for entry in group:
             if isinstance(entry, Result):
                 cells.append(_code(entry, next(numbers), hidden, mixed=mixed))

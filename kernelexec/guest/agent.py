@@ -6,6 +6,7 @@ privileges than a cell, and the host trusts it no more.
 
 import asyncio
 import contextlib
+import io
 import json
 import os
 import signal
@@ -20,6 +21,9 @@ from typing import Any
 from . import agent_files, home, linux, seccomp, wire
 
 _DOOR = "/run/host/agent"
+_SUPERVISOR = (
+    "import sys; sys.path[0] = '/opt/kernelexec'; import kernelexec_guest.supervisor as s; s.in_container()"
+)
 _PARTS = ("control", "shell", "iopub", "stdout", "stderr")
 _COUNTERS = {b"m": ("memory.events", "memory/memory.oom_control"), b"p": ("pids.events", "pids/pids.events")}
 
@@ -94,16 +98,18 @@ class Agent:
         del self._parts[request["id"]]
         control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
-        start = "import sys; sys.path[0] = '/opt/kernelexec'; from kernelexec_guest.supervisor import in_container; in_container()"
         subprocess.Popen(
-            [sys.executable, "-S", "-c", start], stdin=theirs, stdout=stdout_end, stderr=stderr_end
+            [sys.executable, "-S", "-c", _SUPERVISOR],
+            stdin=theirs.fileno(),
+            stdout=stdout_end,
+            stderr=stderr_end,
         )
         for descriptor in (theirs.detach(), stdout_end, stderr_end):
             os.close(descriptor)
         control.send(json.dumps(request["request"], ensure_ascii=False).encode())
         shell, iopub = (socket.socket(fileno=number) for number in wire.receive(control)[1])
         connection.send(b"\n")
-        ends = (control, shell, iopub, open(stdout, "rb", 0), open(stderr, "rb", 0))
+        ends = (control, shell, iopub, io.FileIO(stdout), io.FileIO(stderr))
         await asyncio.gather(*(_relay(end, parts[name]) for name, end in zip(_PARTS, ends, strict=True)))
 
     async def _listen(self, request: Any, connection: socket.socket) -> None:

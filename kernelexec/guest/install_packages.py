@@ -7,15 +7,27 @@ import sys
 from pathlib import Path
 
 _TARGET = Path("/opt/packages")
-_INSTALL = ("uv", "pip", "install", "--only-binary=:all:", "--python", sys.executable, "--cache-dir=/work/cache")
+_INSTALL = (
+    "uv",
+    "pip",
+    "install",
+    "--only-binary=:all:",
+    "--python",
+    sys.executable,
+    "--cache-dir=/work/cache",
+)
 
 
 def main() -> None:
     os.umask(0o022)
     step, *requirements = sys.argv[1:]
     # A dry run on the image's own environment keeps what is there, unless it has to change.
-    options = ["--dry-run"] if step == "resolve" else ["--no-deps", "--compile-bytecode", f"--target={_TARGET}"]
-    done = subprocess.run([*_INSTALL, *options, "--", *requirements], cwd="/work", stderr=subprocess.PIPE, text=True)
+    options = (
+        ["--dry-run"] if step == "resolve" else ["--no-deps", "--compile-bytecode", f"--target={_TARGET}"]
+    )
+    done = subprocess.run(
+        [*_INSTALL, *options, "--", *requirements], cwd="/work", stderr=subprocess.PIPE, text=True
+    )
     if done.returncode:
         sys.exit(re.sub(r"(?m)^Using Python .*\n", "", done.stderr))
     if step == "resolve":

@@ -40,7 +40,7 @@ def supervise(
         os.close(descriptor)
     woken = linux.wake_on_signals()
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        if woken in select.select([control, woken], [], [])[0]:
+        if woken in select.select([control.fileno(), woken], [], [])[0]:
             os.read(woken, 64)
         elif not (commands := control.recv(64)):
             os.kill(pid, signal.SIGKILL)

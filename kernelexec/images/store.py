@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -80,7 +81,7 @@ def open_to_all(folder: Path) -> None:
             path.chmod(mode | 0o044 | (0o011 if mode & 0o100 else 0))
 
 
-@contextmanager
+@contextlib.contextmanager
 def locked(path: Path, mode: int) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
     try:
@@ -90,7 +91,7 @@ def locked(path: Path, mode: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-@contextmanager
+@contextlib.contextmanager
 def staged(folder: Path) -> Iterator[tuple[Path | None, int]]:
     """Yield a draft that becomes `folder` on success, or None if another process has made it."""
     draft = folder.with_name(f".{folder.name}.draft")
@@ -175,19 +176,22 @@ def built_images(cache: Path) -> dict[Path, Path]:
 
 
 def prune(cache: Path, keep: set[str]) -> list[str]:
-    """Remove drafts, downloads and the images that are neither in `keep` nor in use."""
+    """Remove drafts, downloads, extra packages and the images not in `keep`, but nothing in use."""
     removed: list[str] = []
     if not cache.exists():
         return removed
     with locked(cache / "images.lock", fcntl.LOCK_EX):
         for folder in built_images(cache):
-            if folder.name not in keep:
-                try:
-                    with locked(folder / "image.json", fcntl.LOCK_EX | fcntl.LOCK_NB):
-                        folder.rename(folder.with_name(f".{folder.name}.old"))
-                except BlockingIOError:
-                    continue
-                removed.append(folder.name)
+            with (
+                contextlib.suppress(BlockingIOError),
+                locked(folder / "image.json", fcntl.LOCK_EX | fcntl.LOCK_NB),
+            ):
+                if folder.name in keep:  # These are made again when they are wanted.
+                    doomed = [*folder.glob("guest-*"), *folder.glob("packages/[!.]*")]
+                else:
+                    doomed, removed = [folder], [*removed, folder.name]
+                for path in doomed:  # A rename first, so that nothing half removed is ever used.
+                    path.rename(folder.with_name(f".{secrets.token_hex(8)}.old"))
         for leftover in (*cache.glob("images/.*"), *cache.glob("conda")):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
     return removed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import resource
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from typing import TypeVar
 
@@ -24,8 +25,15 @@ _SITES_KEPT = 4
 _ATTEMPTS = 3
 
 
+def _allow_more_descriptors() -> None:
+    """Each sandbox takes about ten, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
+
+
 class LocalBackend:
     def __init__(self, settings: Settings) -> None:
+        _allow_more_descriptors()
         self._settings = settings
         self._capacity = Capacity(settings)
         self._sites: dict[Hashable, asyncio.Task[Spares]] = {}  # The least recently used first.

@@ -164,9 +164,13 @@ class LocalSession:
         except OSError:
             changed = {}
             transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
-        collect = functools.partial(attachments.collect, self._sandbox.files, changed, self._changes.names(), self._settings)
+        collect = functools.partial(
+            attachments.collect, self._sandbox.files, changed, self._changes.names(), self._settings
+        )
         # A thread keeps large results from delaying other cells' deadlines, and only delays a small one.
-        few = not changed or (self._sandbox.files.are_few() and sum(stamp.size for stamp in changed.values()) < 2**18)
+        few = not changed or (
+            self._sandbox.files.are_few() and sum(stamp.size for stamp in changed.values()) < 2**18
+        )
         if few and transcript.is_small:
             return build_result(cell, run, transcript, collect)
         return await in_thread(build_result, cell, run, transcript, collect)

@@ -86,7 +86,9 @@ class Spares:
                     queue.remove(task)
                     self.later(_discard(task))
             if is_last_try or not self.site.runtime.alive:
-                raise failed[0].exception() or SandboxError("Cannot create a sandbox: it was killed as it started.")
+                raise failed[0].exception() or SandboxError(
+                    "Cannot create a sandbox: it was killed as it started."
+                )
 
     async def take(self, settings: Settings, code: str) -> Spare:
         await self.site.packages(settings)  # Before any spare is begun, so that a failure is met once.

@@ -25,7 +25,8 @@ def _picture(kind: str, form: str, exact: bool) -> str:
     with contextlib.suppress(Exception):
         if exact and kind != "image/svg+xml":
             image = Image.open(io.BytesIO(base64.b64decode(form)), formats=("PNG", "JPEG", "GIF", "WEBP"))
-            return f"[image {image.width}x{image.height} {hashlib.sha256(image.convert('RGBA').tobytes()).hexdigest()[:12]}]"
+            pixels = hashlib.sha256(image.convert("RGBA").tobytes()).hexdigest()[:12]
+            return f"[image {image.width}x{image.height} {pixels}]"
     return "[image]"
 
 

@@ -20,7 +20,7 @@ class ForwardingKernel(Kernel):
     banner = "A kernelexec session: cells run in a sandbox."
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         self._box = Interpreter(spares=0)
         self._session = self._box.session()
         self.language_info = {**LANGUAGE_INFO[self._box.offer().settings.language], "version": ""}
@@ -31,7 +31,7 @@ class ForwardingKernel(Kernel):
         )
         if "execution_count" in content:
             content["execution_count"] = self.execution_count
-        self.send_response(self.iopub_socket, content.pop("output_type", "stream"), content)
+        self.send_response(self.iopub_socket, content.pop("output_type", "stream"), content)  # type: ignore[no-untyped-call]
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         reply = {
@@ -48,7 +48,7 @@ class ForwardingKernel(Kernel):
         except (KeyboardInterrupt, KernelExecError) as stopped:
             name = type(stopped).__name__
             failure = {"ename": name, "evalue": str(stopped), "traceback": [f"{name}: {stopped}"]}
-            self.send_response(self.iopub_socket, "error", failure)
+            self.send_response(self.iopub_socket, "error", failure)  # type: ignore[no-untyped-call]
         return {"status": "error", "execution_count": self.execution_count, **failure}
 
     async def do_complete(self, code: str, cursor_pos: int) -> dict[str, Any]:

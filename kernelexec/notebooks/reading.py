@@ -114,7 +114,7 @@ def named_inputs(notebook: Any, folder: Path, given: set[str]) -> dict[str, Path
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != digest:
                     raise NotebookError(
-                        f"{path} is not the file that the notebook was made with. To use it anyway, pass it with --file."
+                        f"{path} is not the file that the notebook was made with. To use it anyway, use --file."
                     )
             files[name] = path
     return files

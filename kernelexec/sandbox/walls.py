@@ -40,7 +40,8 @@ def outer(shown: Mapping[str, Path]) -> list[str]:
     return [
         *_NAMESPACES, "--unshare-net", "--as-pid-1",
         *_each("--ro-bind", shown),
-        "--tmpfs", "/tmp", "--tmpfs", "/home/user", "--dir", "/var/scratch", "--dir", "/var/empty", "--dir", "/opt/packages",
+        "--tmpfs", "/tmp", "--tmpfs", "/home/user",
+        "--dir", "/var/scratch", "--dir", "/var/empty", "--dir", "/opt/packages",
         "--remount-ro", "/", "--chdir", "/",
     ]  # fmt: skip
 

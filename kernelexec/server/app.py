@@ -43,7 +43,9 @@ def _invalid(_: Request, error: Any) -> Response:
     return failure(422, "InputError", f"Bad request: {explain(problems, models.Call.model_fields)}{hint}")
 
 
-def _refused(_: Request, error: Any) -> Response:
+def _refused(request: Request, error: Any) -> Response:
+    if error.status_code == 405 and "/files/" in request.url.path:
+        error.headers = {"Allow": "GET, PUT"}  # Starlette names only the first route of a path.
     return failure(
         error.status_code,
         "InputError" if error.status_code in (400, 413) else "RemoteError",

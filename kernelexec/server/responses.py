@@ -101,7 +101,7 @@ async def cell_response(
         # The headers wait for the first event, so that a refusal still has its own status.
         first = await _unless_gone(request, events.get())
         if first is None or first[0] == b"error":
-            return first[1] if first else Response(status_code=_CLIENT_GONE)  # type: ignore[no-any-return]
+            return first[1] if first else Response(status_code=_CLIENT_GONE)
         return _Events(send(*first), cleanup.pop_all())
 
 

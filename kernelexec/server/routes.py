@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from ..agents import CodeTool
 from ..agents.handles import Handles
@@ -25,6 +26,13 @@ from .responses import cell_response, json_response
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _RESULT: dict[int | str, Any] = {200: {"model": models.Result, "content": {"text/event-stream": {}}}}
 _PRIVATE_SETTINGS = {"env", "cache_dir", "conda_mirror", "image"}
+
+
+class _FileName(PathConvertor):
+    regex = r"[\s\S]*"  # Starlette's own stops at a line break, which a cell may put in a name.
+
+
+register_url_convertor("file", _FileName())
 
 
 def _files(body: models.WithFiles) -> dict[str, bytes]:
@@ -57,7 +65,7 @@ def routes(
     @router.post("/run", responses=_RESULT)
     async def run(body: models.Call, request: Request) -> Response:
         """Run a cell in a fresh sandbox."""
-        options = changes(body) | {"files": _files(body), "tools": tools}
+        options: dict[str, Any] = changes(body) | {"files": _files(body), "tools": tools}
         return await cell_response(
             request,
             lambda hear: metrics.watch(box.run(body.code, on_output=hear, **options)),
@@ -131,7 +139,7 @@ def routes(
         )
 
     @router.put(
-        "/sessions/{id}/files/{name:path}",
+        "/sessions/{id}/files/{name:file}",
         status_code=204,
         openapi_extra={"requestBody": {"content": _BYTES}},
     )
@@ -140,7 +148,7 @@ def routes(
             await session.upload({name: await request.body()})
 
     @router.get(
-        "/sessions/{id}/files/{name:path}", response_class=Response, responses={200: {"content": _BYTES}}
+        "/sessions/{id}/files/{name:file}", response_class=Response, responses={200: {"content": _BYTES}}
     )
     async def download(id: str, name: str) -> Response:
         with handles.use(id) as session:

@@ -26,6 +26,7 @@ from ..supervisor import REPORT_POSITION
 from .streams import Streams
 
 CELLS = Path("/run/cells")
+_CELLS_KEPT, _CELL_BYTES_KEPT = 200, 16 * 2**20
 
 
 @dataclass
@@ -98,8 +99,9 @@ class CellKernel(Kernel):
     position: int
 
     def __init__(self) -> None:
+        self._stored: dict[Path, int] = {}
         log = logging.Logger("kernel", logging.CRITICAL + 1)
-        super().__init__(session=_OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)
+        super().__init__(session=_OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
 
     def preload(self, libraries: list[str]) -> None:
         """In the template: load `libraries`, and do whatever is slow only the first time."""
@@ -127,7 +129,7 @@ class CellKernel(Kernel):
             self.streams.mark(cell_begins=True)
 
     def display(self, data: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
-        self.send_response(self.iopub_socket, "display_data", {"data": data, "metadata": metadata or {}})
+        self.send_response(self.iopub_socket, "display_data", {"data": data, "metadata": metadata or {}})  # type: ignore[no-untyped-call]
 
     def serve(self, request: dict[str, Any]) -> NoReturn:
         assert isinstance(self.session, _OrderedSession)
@@ -143,7 +145,7 @@ class CellKernel(Kernel):
             _, frames = self.session.feed_identities(socket.recv_multipart())
             header, _, metadata, content = map(json.loads, frames[1:5])  # type: ignore[arg-type]
             message = {"header": header, "metadata": metadata, "content": content}
-            self.set_parent([], message)
+            self.set_parent([], message)  # type: ignore[no-untyped-call]
             self.streams.repair()
             _finished(self.shell_handlers[header["msg_type"]](socket, [], message))
 
@@ -155,7 +157,7 @@ class CellKernel(Kernel):
         self.rehearse(path)
         path.unlink()
         any(map(_is_running, os.listdir("/proc")))
-        self.send_response(
+        self.send_response(  # type: ignore[no-untyped-call]
             stream, "kernel_info_reply", {"status": "ok", "implementation": self.implementation}
         )
 
@@ -163,15 +165,23 @@ class CellKernel(Kernel):
         code, cell = parent["content"]["code"], parent["metadata"]
         if "variables" in cell:
             self._claim(cell)
-        CELLS.mkdir(exist_ok=True)
-        path = CELLS / f"cell_{cell['number']}{self.suffix}"
-        path.write_text(code)
+        path = self._store(code, cell["number"])
         os.ftruncate(self.position, 0)
         outcome = self.run_cell(path, code, cell["last"])
         if cell["last"]:
             _let_children_settle()
         reply = vars(outcome) | {"status": "error" if outcome.exit_code else "ok"}
-        self.send_response(stream, "execute_reply", reply)
+        self.send_response(stream, "execute_reply", reply)  # type: ignore[no-untyped-call]
+
+    def _store(self, code: str, number: int) -> Path:
+        """Write the cell's file. Old ones go, or a long session would fill /run."""
+        CELLS.mkdir(exist_ok=True)
+        path = CELLS / f"cell_{number}{self.suffix}"
+        self._stored[path] = path.write_bytes(code.encode())
+        while len(self._stored) > _CELLS_KEPT or sum(self._stored.values()) > _CELL_BYTES_KEPT:
+            (oldest := next(iter(self._stored))).unlink(missing_ok=True)
+            del self._stored[oldest]
+        return path
 
     def _claim(self, cell: dict[str, Any]) -> None:
         if cell["certificates"]:

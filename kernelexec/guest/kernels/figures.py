@@ -30,11 +30,17 @@ class _Picture:
 
     bundle: dict[str, bytes] | None = None
     shown: bool = False
+    in_memory: bool = False  # Saved to a buffer, for the cell to hand on in its own way.
     handle: Any = None
 
 
 _pictures: weakref.WeakKeyDictionary[Any, _Picture] = weakref.WeakKeyDictionary()
 _last_closed: list[Any] = []
+
+
+def _formatter() -> Any:
+    shell: Any = get_ipython()
+    return shell.display_formatter
 
 
 def _picture(figure: Any) -> _Picture:
@@ -84,26 +90,24 @@ def adapt_figure(module: Any) -> None:
         picture = _picture(figure)
         save(figure, fname, **options)
         figure.stale = False
-        # A picture saved to memory is one that the cell means to hand on in its own way.
-        picture.shown |= isinstance(fname, io.BytesIO)
+        picture.in_memory |= isinstance(fname, io.BytesIO)
         if bundle := _saved_bundle(fname):
             picture.bundle = bundle
             if picture.handle:
                 picture.handle.update(figure)
 
     module.Figure.savefig, module.Figure.show = savefig, _show
-    get_ipython().display_formatter.mimebundle_formatter.for_type(module.Figure, _bundle)
+    _formatter().mimebundle_formatter.for_type(module.Figure, _bundle)
 
 
-def _close_all(pyplot: Any, *, again: bool) -> None:
+def _close_all(pyplot: Any, *, asked: bool) -> None:
     managers = sorted(pyplot._pylab_helpers.Gcf.get_all_fig_managers(), key=lambda manager: manager.num)
     if managers:
         _last_closed[:] = [pyplot.gcf()]
     try:
         for manager in managers:
-            picture = _picture(manager.canvas.figure)
-            picture.shown &= not again or picture.handle is not None
-            _show(manager.canvas.figure)
+            if asked or not _picture(manager.canvas.figure).in_memory:
+                _show(manager.canvas.figure)
     finally:
         pyplot.close("all")
 
@@ -111,7 +115,7 @@ def _close_all(pyplot: Any, *, again: bool) -> None:
 def show_the_rest() -> None:
     """At the end of a cell, as in a notebook."""
     if pyplot := sys.modules.get("matplotlib.pyplot"):
-        _close_all(pyplot, again=False)
+        _close_all(pyplot, asked=False)
 
 
 def adapt_pyplot(pyplot: Any) -> None:
@@ -119,7 +123,7 @@ def adapt_pyplot(pyplot: Any) -> None:
 
     @functools.wraps(pyplot.show)
     def show(*_: Any, **__: Any) -> None:
-        _close_all(pyplot, again=True)
+        _close_all(pyplot, asked=True)
 
     @functools.wraps(switch)
     def switch_backend(newbackend: Any) -> None:
@@ -170,7 +174,7 @@ def warm_up() -> None:
     axes.set(title="title", xlabel="x")
     axes.legend()
     figure.tight_layout()
-    get_ipython().display_formatter.format(figure)
+    _formatter().format(figure)
     pyplot.close(figure)
 
 

@@ -27,7 +27,7 @@ from .base import CellKernel, Outcome
 from .python_shell import ScriptShell, user_traceback
 
 
-class PythonKernel(CellKernel, IPythonKernel):  # type: ignore[misc]
+class PythonKernel(CellKernel, IPythonKernel):
     suffix = ".py"
     rehearsal = "print(*[str(n) for n in range(0)], end='')"
     shell: Any

@@ -20,11 +20,11 @@ class ScriptShell(ZMQInteractiveShell):
         config.Completer.use_jedi = False
         config.InteractiveShell.colors = "nocolor"
         config.InteractiveShell.cache_size = 0
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         del self.config["IPKernelApp"]  # tqdm takes it to mean that widgets can be shown.
         for name in ("_", "__", "___"):
             self.user_ns.pop(name, None)
-        self.set_hook("show_in_pager", _print_page, 0)
+        self.set_hook("show_in_pager", _print_page, 0)  # type: ignore[no-untyped-call]
 
     def init_environment(self) -> None:
         """ipykernel would force colours on every program."""
@@ -62,10 +62,10 @@ class ScriptShell(ZMQInteractiveShell):
         if error := (exc_tuple or sys.exc_info())[1]:
             print(*user_traceback(error), sep="\n", file=sys.stderr)
 
-    def system(self, cmd: str) -> None:  # type: ignore[override]
+    def system(self, cmd: str) -> None:
         """`!command`, on the cell's own pipes instead of a terminal."""
         sys.stdout.flush()
-        self.user_ns["_exit_code"] = subprocess.call(["bash", "-c", self.var_expand(cmd, depth=1)])
+        self.user_ns["_exit_code"] = subprocess.call(["bash", "-c", self.var_expand(cmd, depth=1)])  # type: ignore[no-untyped-call]
 
 
 def _print_page(_shell: ScriptShell, data: Any, **_: Any) -> None:

@@ -52,9 +52,10 @@ async def _exchange(request: bytes) -> bytearray:
 
 
 def stub(name: str, description: str) -> Callable[..., Coroutine[Any, Any, Any]]:
-    async def call(*positional: Any, **named: Any) -> Any:
+    async def call(*given: Any, **named: Any) -> Any:
+        positional = list(given)
         if len(positional) == 1 and isinstance(positional[0], dict) and not named:
-            positional, named = (), positional[0]
+            positional, named = [], given[0]
         arguments = json.dumps([positional, named] if positional else named, default=_plain)
         status, _, answer = (await _exchange(f"{name} {arguments}\n".encode())).partition(b" ")
         if status != b"ok":

@@ -109,7 +109,7 @@ class RKernel(CellKernel):
         if kind[0] == "pages":
             self._show_pages()
         else:
-            self.send_response(self.iopub_socket, kind[0], json.loads(content[0]))
+            self.send_response(self.iopub_socket, kind[0], json.loads(content[0]))  # type: ignore[no-untyped-call]
         return kind
 
     def _show_pages(self) -> None:

@@ -46,6 +46,8 @@ class Streams:
 
     def repair(self) -> None:
         """Give the next cell working streams, if the last one closed them."""
+        if getattr(sys.stdin, "closed", False):  # exit() does this.
+            sys.stdin = open(os.devnull)  # noqa: SIM115
         try:
             sys.stdout.write("")
             sys.stderr.flush()
@@ -79,7 +81,7 @@ class Streams:
             self.mark()
 
 
-def write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes | bytearray) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
 
