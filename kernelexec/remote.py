@@ -8,10 +8,11 @@ import contextlib
 import io
 import json
 import os
+import re
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import aiohttp
 from pydantic_core import from_json, to_json
@@ -29,8 +30,12 @@ from .threads import in_thread
 def connect_async(url: str, *, token: str | None = None, **settings: Any) -> AsyncInterpreter:
     """An interpreter on a server. `token` defaults to KERNELEXEC_TOKEN; `settings` may tighten the server's."""
     token = (token or os.environ.get("KERNELEXEC_TOKEN", "")).strip()
-    if urlsplit(url).scheme not in ("http", "https"):
-        raise InputError(f"{url!r} is not a URL such as 'http://127.0.0.1:8000'.")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?", url) or url.rstrip(
+        "/"
+    ).endswith("/v1"):
+        raise InputError(
+            f"{url!r} is not a URL such as 'http://127.0.0.1:8000', with no user name and no /v1."
+        )
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(
             "The server's token is needed, in plain ASCII: pass token=, or set KERNELEXEC_TOKEN."
@@ -101,7 +106,7 @@ class _Remote:
     async def cell(self, path: str, body: dict[str, Any], listener: Listener | None, env: Any) -> Result:
         data = await (self._streamed(path, body, listener) if listener else self.json("POST", path, body))
         result = await in_thread(Result.from_dict, data) if data["attachments"] else Result.from_dict(data)
-        result.secrets = dict(env or {})
+        result.secrets = data["details"].get("env_shown", {}) | dict(env or {})
         return result
 
     async def _streamed(self, path: str, body: dict[str, Any], listener: Listener) -> Any:

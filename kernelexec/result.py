@@ -43,6 +43,7 @@ class ToolCall:
     result: Any = None
     error: str | None = None
     duration_ms: float = 0.0
+    complete: bool = True  # False if the arguments or the result were too large to keep, and are None.
 
 
 class Chunk(str):

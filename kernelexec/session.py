@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from .contract import Backend, Listener, Offer, OpenSession, Setup, Uploads
 from .delivery import Caller, Job, OnOutput, close_with
-from .errors import ClosedError
+from .errors import ClosedError, InputError
 from .export.history import History
 from .inputs import Files, check_code, check_files, describe
 from .result import Input, Result, check_name
@@ -62,7 +62,7 @@ class AsyncSession:
 
     def __init__(self, backend: Backend, setup: Setup, caller: Caller, keep_alive: object) -> None:
         self._link, self.caller, self._interpreter = _Link(backend, setup), caller, keep_alive
-        self.uploaded = list(setup.files)
+        self.uploaded = dict.fromkeys(setup.files)  # The names, in order.
         self._pid = os.getpid()
         close_with(self, self._link.close)
 
@@ -109,6 +109,8 @@ class AsyncSession:
     ) -> dict[str, Any]:
         """The kernel's completions, as the content of Jupyter's `complete_reply`."""
         code = check_code(code)
+        if not 0 <= (cursor or 0) <= len(code):
+            raise InputError(f"The cursor must be from 0 to {len(code)}, counted in characters.")
         return await self._do(
             lambda session: session.complete(code, len(code) if cursor is None else cursor, language)
         )
@@ -121,7 +123,7 @@ class AsyncSession:
             self._link.history.add(*(await with_inputs(session.upload(uploads), uploads))[1])
 
         await self._do(put)
-        self.uploaded += [name for name in uploads if name not in self.uploaded]
+        self.uploaded |= dict.fromkeys(uploads)
 
     async def download(self, name: str) -> bytes:
         name = check_name(name)

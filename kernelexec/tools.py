@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -106,7 +106,15 @@ class Toolbox:
         if not inspect.iscoroutine(value):
             return value
         loop = self.loop if self.loop and self.loop.is_running() else background_loop("tools")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(value, loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_contained(value), loop))
+
+
+async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
+    """A tool that exits, or cancels itself, fails its own call and not the loop that it shares."""
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+        raise RuntimeError(repr(error)) from None
 
 
 def _plain(value: Any) -> Any:

@@ -295,6 +295,7 @@ def hosted(return_code, stdout):
 def test_one_helper_knows_every_shape_of_timeout(box):
     for result in (
         box.run(SLOW, timeout=0.2),
+        CodeTool(box, timeout=0.2).run({"code": SLOW}),
         {"type": "tool_result", "content": [{"type": "text", "text": "detection_timeout"}]},
         {"type": "function_call_output", "output": [{"type": "input_text", "text": "detection_timeout"}]},
         hosted(1, "detection_timeout"),

@@ -56,3 +56,26 @@ def test_completion_knows_the_shells_state_and_runs_nothing(box):
 def test_killing_the_process_group_spares_the_kernel(box):
     result = box.run("trap 'trap \"\" TERM; kill 0' EXIT; sleep 50 & echo done", language="bash")
     assert (result.status, result.stdout) == ("ok", "done\n")
+
+
+@pytest.mark.parametrize(
+    ("cell", "stdout", "code"),
+    [
+        ("trap 'echo cleanup; exit 7' EXIT; echo work", "work\ncleanup\n", 7),
+        ("trap 'echo failed' ERR; false", "failed\n", 1),
+        ("exec > log.txt 2>&1; echo hidden", "", 0),
+        ("exec > >(tee -a log.txt) 2>&1; echo logged", "logged\n", 0),
+        ("IFS=,; set -- -a; while getopts a option; do echo $option; done", "a\n", 0),
+        ("exec 200>lock 203>lock; echo locked", "locked\n", 0),
+    ],
+)
+def test_what_a_script_sets_up_for_itself_lasts_one_cell(box, cell, stdout, code):
+    with box.session(language="bash") as session:
+        session.run("kept=1")
+        for _ in range(2):
+            result = session.run(cell)
+            assert (result.stdout, result.exit_code) == (stdout, code)
+        assert (
+            session.run("false; for word in $(echo a b) $# $kept; do echo $word; done; exit").output
+            == "a\nb\n0\n1\n"
+        )

@@ -203,3 +203,52 @@ def test_a_broken_notebook_gets_a_clear_error(tmp_path, text, says):
     (tmp_path / "n.ipynb").write_text(text)
     done = cli("replay", tmp_path / "n.ipynb")
     assert (done.returncode, says in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_a_value_of_env_is_left_out_however_it_is_spelled(box, tmp_path):
+    key = "-----BEGIN\np&ss<w\\ord>SECRET\n-----END"
+    with box.session(env={"KEY": key, "TOKEN": "token-SECRET-1"}, tools={"echo": lambda x: x}) as session:
+        session.note("Uses token-SECRET-1")
+        session.run(
+            "import os, pandas; key = os.environ['KEY']; display(key, pandas.DataFrame([key])); await echo(x={key: 1})"
+        )
+        session.run("assert os.environ['TOKEN'] == 'token-SECRET-1'")
+    assert "SECRET" not in session.save_notebook(tmp_path / "n.ipynb").read_text()
+
+
+def test_recorded_tools_answer_as_the_real_ones_did_or_say_that_they_cannot(box, tmp_path):
+    with box.session(tools={"echo": lambda x: x, "big": lambda n: "x" * n}) as session:
+        session.run("import datetime; await echo(x=(1, {2: datetime.date(2024, 1, 2)}))")
+        session.run("await echo()")
+        session.reset()
+        session.run("len(await big(n=9000))")
+        assert cli("replay", session.save_notebook(tmp_path / "n.ipynb"), "--check").returncode == 0
+        session.run("len(await big(n=900_000))")
+    assert "no whole record" in cli("replay", session.save_notebook(tmp_path / "n.ipynb")).stderr
+
+
+def test_later_uploads_are_replayed_in_their_place(box, tmp_path, language):
+    enter = {
+        "python": "import os; os.mkdir('s'); os.chdir('s')",
+        "r": "dir.create('s'); setwd('s')",
+        "bash": "mkdir s; cd s",
+    }
+    size = {"python": "os.path.getsize('../d')", "r": "file.size('../d')", "bash": "wc -c < ../d"}
+    (tmp_path / "d").write_bytes(bytes(6 * 2**20))
+    with box.session(language=language) as session:
+        session.run(enter[language])
+        for content in (b"a", tmp_path / "d"):
+            session.upload({"d": content})
+            session.run(size[language]).raise_for_status()
+    assert cli("replay", session.save_notebook(tmp_path / "n.ipynb"), "--check").returncode == 0
+
+
+def test_check_follows_updates_from_later_cells_and_sees_changed_hex(tmp_path):
+    first = new_code_cell(
+        "h = display('a', display_id=True)", outputs=[new_output("display_data", {"text/plain": "'b'"})]
+    )
+    changed = new_code_cell("print(hex(2**40))", outputs=[new_output("stream", text="0x20000000000\n")])
+    done = cli(
+        "replay", write(tmp_path / "n.ipynb", first, new_code_cell("h.update('b')"), changed), "--check"
+    )
+    assert [line for line in done.stdout.splitlines() if "differs" in line] == ["Cell 3 differs:"]

@@ -103,6 +103,11 @@ def test_a_display_past_the_size_limit_is_announced(box):
             ["figure-1.png", "a.png"],
         ),
         ("fig, ax = plt.subplots(); ax.plot([1]); fig", ["figure-1.png"]),
+        (
+            "plt.plot([1]); plt.savefig('a.png'); plt.plot([2, 3]); plt.draw(); plt.pause(interval=0.01); plt.show()",
+            ["figure-1.png", "a.png"],
+        ),
+        ("plt.plot([1, 2]); plt.show(); plt.gcf().savefig('a.png')", ["a.png"]),
         ("plt.plot([1]); display(plt.gcf()); plt.show()", ["figure-1.png"]),
         ("import io; plt.plot([1]); plt.savefig(io.BytesIO()); plt.show()", ["figure-1.png"]),
         ("fig, ax = plt.subplots(); ax.plot([1]); fig.show()", ["figure-1.png"]),
@@ -174,3 +179,35 @@ def test_a_session_recovers_its_closed_streams_and_keeps_its_loop(box):
         )
         assert session.run("print(await task); 6").output == "5\n6\n"
         assert session.run("_ + 1").output == "7\n"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer)",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach())",
+        "sys.stdout = open('o', 'w')",
+        "os.dup2(os.open('o', 65), 1)",
+        "exit()",
+    ],
+)
+def test_a_redirection_lasts_one_cell(box, cell):
+    with box.session() as session:
+        for _ in range(3):
+            assert (
+                session.run(f"import io, os, sys; print('seen', repr(sys.stdin.read())); {cell};").output
+                == "seen ''\n"
+            )
+
+
+def test_a_long_session_does_not_fill_up_with_its_own_cells(box):
+    with box.session() as session:
+        assert {session.run("#" * 8_000_000).status for _ in range(20)} == {"ok"}
+
+
+def test_a_cursor_out_of_range_is_refused_and_costs_no_state(box):
+    with box.session() as session:
+        session.run("answer = 1")
+        with pytest.raises(ValueError, match="cursor"):
+            session.complete("ans", 4)
+        assert session.complete("ans")["matches"] == ["answer"]

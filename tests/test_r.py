@@ -71,6 +71,10 @@ def test_a_page_is_on_white_and_has_cjk_glyphs(box):
             "ggsave('p.png', p, width = 3, height = 2); print(p); p + ggtitle('other')",
             ["p.png", "figure-2.png"],
         ),
+        ("ggsave('p.png', p, width = 3, height = 2); theme_set(theme_dark()); p", ["figure-1.png", "p.png"]),
+        ("ggsave('p.png', p, width = 3, height = 2); p; grid::grid.text('note')", ["figure-1.png", "p.png"]),
+        ("plot(1); options(repr.plot.width = 9); abline(h = 1); plot(2)", ["figure-1.png", "figure-2.png"]),
+        ("par(mfrow = 1:2); options(repr.plot.width = 9); plot(1); plot(2)", ["figure-1.png"]),
         ("g <- ggplotGrob(p)", []),
         ("plot(1); quit()", ["figure-1.png"]),
         ("plot(1); stop('late')", ["figure-1.png"]),
@@ -113,3 +117,9 @@ def test_a_wide_tibble_shows_every_column(box):
 def test_no_trace_of_python_shows(box):
     code = "cat(commandArgs(), search(), loadedNamespaces(), grep('RPY|R_SESSION', names(Sys.getenv()), value = TRUE))"
     assert "py" not in box.run(code, language="r").output.lower()
+
+
+def test_a_failed_cell_leaves_no_sink_or_device_to_swallow_the_next(box):
+    with box.session(language="r") as session:
+        session.run("sink('a.txt'); png('a.png'); plot(1); stop('x')")
+        assert session.run("1 + 1; plot(2)").output == "[1] 2\n[image: figure-1.png]\n"

@@ -40,6 +40,8 @@ def test_a_cell_does_what_the_script_does(box, tmp_path, language, code):
 
     assert (printed(result), result.exit_code) == (plain.stdout, plain.returncode), result.output
     written = {str(path.relative_to(work)): path.read_bytes() for path in work.rglob("*") if path.is_file()}
-    assert {a.name: a.data for a in result.attachments if not a.name.startswith("figure-")} == written
+    assert {
+        a.name: a.data for a in result.attachments if not a.name.startswith(("figure-", "tmp/"))
+    } == written
     if plain.returncode == 0 and not plain.stderr:
         assert result.stderr == ""

@@ -273,3 +273,12 @@ def test_schemathesis_finds_nothing(box, tmp_path):
         )
         assert done.returncode == 0, done.stdout[-5000:] + done.stderr
         assert "Traceback" not in server.log.read_text()
+
+
+def test_a_clients_notebook_leaves_out_the_servers_variables(strict, tmp_path):
+    with kernelexec.connect(str(strict.base_url), token=strict.headers["Authorization"].split()[1]) as box:
+        assert "hunter2" not in str(box.run("1").secrets)
+        assert (
+            "hunter2"
+            not in box.run("import os; os.environ['KEY']").save_notebook(tmp_path / "n.ipynb").read_text()
+        )

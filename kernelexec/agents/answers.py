@@ -42,6 +42,8 @@ def fitted(picture: Attachment) -> tuple[str, bytes] | None:
             and not getattr(image, "is_animated", False)
         ):
             return Image.MIME[image.format or ""], picture.data
+        if image.mode.startswith("I"):  # 16 bits a pixel, which a plain conversion would clip to white.
+            image = image.point(lambda value: value / 256)
         image = image.convert("RGBA")
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

@@ -20,6 +20,8 @@ def raise_for_timeout(result: Any) -> None:
         if result.status == Status.TIMEOUT:
             result.raise_for_status()
         return
+    if hasattr(result, "texts"):  # What CodeTool.run gives.
+        result = {"type": "tool_result", "content": [{"text": text} for text in result.texts]}
     data = result.model_dump() if hasattr(result, "model_dump") else result
     if isinstance(data, list | tuple):
         for item in data:

@@ -64,7 +64,7 @@ class CodeTool:
     @property
     def description(self) -> str:
         files = (
-            self._core.uploaded
+            list(self._core.uploaded)
             if isinstance(self._core, AsyncSession)
             else list(self._options.get("files", ()))
         )

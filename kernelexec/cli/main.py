@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
+import io
 import os
 import sys
 from typing import NoReturn
@@ -56,6 +58,9 @@ def _complain(message: object) -> None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # Most of a short run is imports, and collecting during them finds nothing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = _dispatch(sys.argv[1:])
     except KeyboardInterrupt:
@@ -71,4 +76,5 @@ def main() -> NoReturn:
     except (KernelExecError, OSError) as error:
         _complain(error)
         code = BAD_INPUT if isinstance(error, InputError) else CANNOT_RUN
+    gc.freeze()  # Which spares the exit a last collection.
     sys.exit(code)

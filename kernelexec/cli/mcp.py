@@ -44,7 +44,10 @@ async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
         return f"Saved {await session.save_notebook(folder / f'session-{secrets.token_hex(4)}.ipynb')}"
 
     def save_files(result: Result) -> str | None:
-        paths = [str(attachment.save(folder)) for attachment in result.attachments]
+        try:
+            paths = [str(attachment.save(folder)) for attachment in result.attachments]
+        except OSError as error:
+            return f"[The files could not be saved for the user: {error}]"
         return f"[Saved for the user: {', '.join(map(repr, paths[:20]))}]" if paths else None
 
     handles = Handles() if arguments.sessions else None

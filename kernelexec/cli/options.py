@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import pkgutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +80,16 @@ def given_files(arguments: argparse.Namespace) -> dict[str, Path]:
     return files
 
 
+def check_writable(path: Path, *, is_folder: bool) -> None:
+    """Fail before any cell runs, and not after."""
+    nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+    must_be_folder = is_folder or nearest != path.absolute()
+    if nearest.is_dir() != must_be_folder or not os.access(nearest, os.W_OK):
+        raise InputError(
+            f"Cannot write to {path}: {nearest} is not a writable {'folder' if must_be_folder else 'file'}."
+        )
+
+
 def add_url(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", help="use `kernelexec serve` at this URL, with the token in KERNELEXEC_TOKEN"
@@ -97,7 +109,8 @@ def add_tools(parser: argparse.ArgumentParser) -> None:
 
 def given_tools(arguments: argparse.Namespace) -> list[Any]:
     try:
-        return [pkgutil.resolve_name(name) for name in arguments.tools]
+        with contextlib.redirect_stdout(sys.stderr):  # Stdout may be MCP's.
+            return [pkgutil.resolve_name(name) for name in arguments.tools]
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"Cannot load a --tool: {error}. Its module must be installed, or on PYTHONPATH."

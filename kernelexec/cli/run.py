@@ -49,7 +49,7 @@ def _read_cell(arguments: argparse.Namespace) -> tuple[str, str | None]:
 class _Printer:
     def __init__(self) -> None:
         self._filters = {False: TerminalFilter(), True: TerminalFilter()}
-        self._line_is_open = False
+        self._line_is_open = {False: False, True: False}
         self._last_shown = ""
 
     def __call__(self, chunk: Chunk) -> None:
@@ -58,10 +58,10 @@ class _Printer:
         self._last_shown = chunk if chunk.output else self._last_shown
         is_error = chunk.kind in ("stderr", "error", "notice")
         file = sys.stderr if is_error else sys.stdout
-        start = "\n" if self._line_is_open and chunk.kind not in ("stdout", "stderr") else ""
+        start = "\n" if self._line_is_open[is_error] and chunk.kind not in ("stdout", "stderr") else ""
         file.buffer.write((start + self._filters[is_error].feed(chunk)).encode(errors="replace"))
         file.buffer.flush()
-        self._line_is_open = not chunk.endswith("\n")
+        self._line_is_open[is_error] = not chunk.endswith("\n")
 
 
 def _save(result: Result, folder: Path) -> None:
@@ -77,8 +77,8 @@ def main(arguments: argparse.Namespace) -> int:
     code, language = _read_cell(arguments)
     arguments.language = arguments.language or language
     folder = arguments.out or (None if arguments.json else _DEFAULT_OUT)
-    if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)  # Fail before the cell runs, not after.
+    if arguments.out or (folder and folder.exists()):
+        options.check_writable(folder or _DEFAULT_OUT, is_folder=True)
     with options.open_interpreter(arguments, spares=0) as box:
         result = box.run(
             code, files=options.given_files(arguments), on_output=None if arguments.json else _Printer()

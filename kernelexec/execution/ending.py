@@ -77,7 +77,7 @@ def state_notice(ending: Ending, *, was_stopped: bool, killed_all: bool) -> str 
         names = " and ".join(LANGUAGE_NAMES[language] for language in sorted(ending.lost))
         why = "It did not stop when interrupted, so its processes were killed. " if killed_all else ""
         return f"{why}The session's {names} state is lost; the files are still there."
-    return "The cell was interrupted; the session's variables and files are kept." if was_stopped else None
+    return "The session's variables and files are kept." if was_stopped else None
 
 
 def with_limits(ending: Ending, hit: Counter[str], text: str, settings: Settings) -> tuple[Ending, list[str]]:

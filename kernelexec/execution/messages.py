@@ -35,8 +35,8 @@ class Message(NamedTuple):
 def session() -> Session:
     from jupyter_client.session import Session
 
-    # Signing would prove nothing: only the kernel has the connection, and a cell can read its key.
-    return Session(key=b"", username="kernelexec")
+    # No signature is checked: only the kernel has the connection, and a cell could read its key.
+    return Session(username="kernelexec")
 
 
 def request(kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> list[bytes]:

@@ -15,13 +15,14 @@ from ..tools import Toolbox, ToolRefusedError
 TOOL_PORT = 61081
 MAX_TOOL_BYTES = 8 * 2**20
 _MOST_RECORDED = 10_000
-_LARGEST_RECORDED = 4096
+_LARGEST_RECORDED, _RECORD_BYTES = 2**18, 2**22
 
 
 class ToolServer:
     def __init__(self, toolbox: Toolbox, concurrency: int) -> None:
         self.calls: list[ToolCall] = []
         self.unrecorded = 0
+        self._room = _RECORD_BYTES
         self._toolbox = toolbox
         self._slots = asyncio.Semaphore(concurrency)
         self._running: set[asyncio.Task[bytes]] = set()
@@ -31,6 +32,7 @@ class ToolServer:
         for task in self._running if abandon else ():
             task.cancel()
         calls, self.calls, self.unrecorded = self.calls, [], 0
+        self._room = _RECORD_BYTES
         return calls
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -63,7 +65,7 @@ class ToolServer:
         name = head[:200].decode(errors="replace")
         async with self._slots:
             calls, index, started = self.calls, len(self.calls), time.perf_counter()
-            arguments = _recorded(body)
+            has_arguments, arguments = self._recorded(body)
             # Noted before it runs, so that a tool that hangs is in the result too.
             if index < _MOST_RECORDED:
                 calls.append(
@@ -87,16 +89,16 @@ class ToolServer:
                     " ".join(str(reason)[:4000].encode(errors="replace").decode().split()),
                 )
             if index < _MOST_RECORDED:
-                calls[index] = ToolCall(
-                    name, arguments, _recorded(answer), error, (time.perf_counter() - started) * 1000
-                )
+                (has_result, result), elapsed = self._recorded(answer), (time.perf_counter() - started) * 1000
+                calls[index] = ToolCall(name, arguments, result, error, elapsed, has_arguments and has_result)
         return b"ok %b\n" % answer if error is None else f"error {error}\n".encode()
 
-
-def _recorded(text: bytes) -> Any:
-    if len(text) > _LARGEST_RECORDED:
-        return f"[{size_text(len(text))} of JSON]"
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return text.decode(errors="replace").strip()
+    def _recorded(self, text: bytes) -> tuple[bool, Any]:
+        """Whether there is room in the record for a value, and the value."""
+        if len(text) > min(_LARGEST_RECORDED, max(self._room, 100)):
+            return False, None
+        self._room -= len(text)
+        try:
+            return True, from_json(text, allow_inf_nan=False)
+        except ValueError:
+            return True, text.decode(errors="replace").strip()

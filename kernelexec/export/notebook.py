@@ -19,6 +19,7 @@ from ..errors import NotebookError
 from ..result import Input, Result, Status
 from . import setup_cells
 from .history import Entry
+from .redaction import SHORTEST_IN_CODE, Redactor
 
 FORMAT_VERSION = 1
 KERNELS = {"python": "python3", "r": "ir", "bash": "bash"}
@@ -28,7 +29,6 @@ LANGUAGE_INFO = {
     "r": {"name": "R", "mimetype": "text/x-r-source", "file_extension": ".r"},
     "bash": {"name": "bash", "mimetype": "text/x-sh", "file_extension": ".sh", "codemirror_mode": "shell"},
 }
-_SHORTEST_SECRET = 4
 _ENDS_KERNEL = {"python": re.compile(r"\b_exit\("), "r": re.compile(r"\bq(uit)?\(")}
 _RAISES_EXIT = re.compile(r"\bexit\(|\bSystemExit\b|\bunittest\.main\(")
 
@@ -39,9 +39,9 @@ def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
     languages = {result.language for result in results}
     language = min(languages) if len(languages) == 1 else "python"
     mixed = len(languages) > 1
-    calls = [
-        replace(call, **_without(hidden, asdict(call))) for result in results for call in result.tool_calls
-    ]
+    in_code = Redactor(hidden, SHORTEST_IN_CODE)
+    in_output = Redactor(hidden)
+    calls = [in_output.fields(asdict(call)) for result in results for call in result.tool_calls]
     environment = results[-1].environment if results else {}
 
     cells = [_setup(setup_cells.magics(), "magics")] if mixed else []
@@ -53,12 +53,17 @@ def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
         )
     if calls and language == "python":
         cells.append(_setup(setup_cells.recorded_tools(calls), "tools"))
+    if any(
+        isinstance(entry, Input)
+        for entry in itertools.dropwhile(lambda e: not isinstance(e, Result), entries)
+    ):
+        cells.append(_setup(setup_cells.REMEMBER_FOLDER[language], "folder"))
     inputs: list[Input] = []
     numbers = itertools.count(1)
     for are_inputs, alike in itertools.groupby(entries, key=lambda entry: isinstance(entry, Input)):
         group = list(alike)
         if are_inputs:
-            files = [_unless_secret(file, hidden) for file in group if isinstance(file, Input)]
+            files = [_unless_secret(file, in_code) for file in group if isinstance(file, Input)]
             inputs += files
             cells += _input_cells(files, language)
             continue
@@ -73,6 +78,8 @@ def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
                 )
     for number, cell in enumerate(cells, 1):
         cell["id"] = f"cell-{number}"
+        if "role" not in cell["metadata"].get("kernelexec", ()):
+            cell["source"] = in_code.value(cell["source"])
     record = {
         "version": FORMAT_VERSION,
         **environment,
@@ -128,6 +135,7 @@ def _input_cells(files: list[Input], language: str) -> list[dict[str, Any]]:
                 "named-inputs",
             )
         )
+        cells[-1]["metadata"]["kernelexec"]["files"] = [file.name for file in files if file.data is None]
     return cells
 
 
@@ -144,11 +152,12 @@ def _code(result: Result, number: int, hidden: Mapping[str, str], *, mixed: bool
 
 def record_result(cell: dict[str, Any], result: Result, number: int, hidden: Mapping[str, str]) -> None:
     """Give a code cell the outputs, timings and status of a run."""
+    redactor = Redactor(hidden)
     outputs = [
         output | {"execution_count": number} if "execution_count" in output else output
         for output in result.outputs
     ]
-    cell.update(execution_count=number, outputs=_without(hidden, outputs))
+    cell.update(execution_count=number, outputs=list(map(redactor.fields, outputs)))
     start = datetime.datetime.fromtimestamp(result.started_at, datetime.UTC)
     end = start + datetime.timedelta(milliseconds=result.duration_ms)
     cell["metadata"]["execution"] = {
@@ -158,7 +167,7 @@ def record_result(cell: dict[str, Any], result: Result, number: int, hidden: Map
     record = {name: getattr(result, name) for name in ("language", "exit_code", "duration_ms")}
     record["status"] = result.status.value
     if result.tool_calls:
-        record["tool_calls"] = _without(hidden, [asdict(call) for call in result.tool_calls])
+        record["tool_calls"] = [redactor.fields(asdict(call)) for call in result.tool_calls]
     cell["metadata"]["kernelexec"] = record
 
 
@@ -181,30 +190,8 @@ def _tags(result: Result) -> list[str]:
     return ["raises-exception"] if result.language == "python" and _RAISES_EXIT.search(result.code) else []
 
 
-def _without(hidden: Mapping[str, str], value: Any) -> Any:
-    """`value`, with each variable's value replaced by its name."""
-    if isinstance(value, str):
-        for name, secret in sorted(hidden.items(), key=lambda item: -len(item[1])):
-            if len(secret) >= _SHORTEST_SECRET:
-                value = value.replace(secret, f"[env:{name}]")
-    elif hidden and isinstance(value, list):
-        return [_without(hidden, item) for item in value]
-    elif hidden and isinstance(value, dict):
-        kept = ("image/png", "image/jpeg", "image/gif", "image/webp", "output_type", "name")
-        return {
-            key: item if key in kept and _is_structure(value) else _without(hidden, item)
-            for key, item in value.items()
-        }
-    return value
-
-
-def _is_structure(table: dict[str, Any]) -> bool:
-    return "output_type" in table or "arguments" in table or any(key.startswith("image/") for key in table)
-
-
-def _unless_secret(file: Input, hidden: Mapping[str, str]) -> Input:
-    values = (value.encode() for value in hidden.values() if len(value) >= 3 * _SHORTEST_SECRET)
-    return replace(file, data=None) if file.data and any(value in file.data for value in values) else file
+def _unless_secret(file: Input, redactor: Redactor) -> Input:
+    return replace(file, data=None) if file.data and redactor.found_in(file.data) else file
 
 
 def write_notebook(notebook: Mapping[str, Any], path: str | os.PathLike[str]) -> Path:
@@ -213,7 +200,11 @@ def write_notebook(notebook: Mapping[str, Any], path: str | os.PathLike[str]) ->
     draft = target.with_name(f".{secrets.token_hex(6)}.ipynb")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(nbformat.v4.writes(nbformat.from_dict(notebook)) + "\n", encoding="utf-8")
+        draft.write_text(
+            nbformat.v4.writes(nbformat.from_dict(notebook)) + "\n",
+            encoding="utf-8",
+            errors="backslashreplace",
+        )
         draft.replace(target)
     except OSError as error:
         if draft.exists():

@@ -32,13 +32,17 @@ def _readable(path: str) -> Iterator[None]:
         yield
 
 
+def _stamp(path: str) -> list[int]:
+    info = os.lstat(path)
+    return [info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns]
+
+
 def _scan(folder: str, prefix: str, stamps: dict[str, list[int]]) -> dict[str, list[int]]:
     with contextlib.suppress(OSError), _readable(folder), os.scandir(folder) as entries:
         for entry in entries:
             name = prefix + entry.name
             if entry.is_file(follow_symlinks=False):
-                info = entry.stat(follow_symlinks=False)
-                stamps[name] = [info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns]
+                stamps[name] = _stamp(entry.path)
             elif entry.is_dir(follow_symlinks=False):
                 if len(name) < 1024 and name.count("/") < 100:
                     _scan(entry.path, f"{name}/", stamps)
@@ -47,7 +51,7 @@ def _scan(folder: str, prefix: str, stamps: dict[str, list[int]]) -> dict[str, l
     return stamps
 
 
-def _put(path: str, stream: BinaryIO) -> None:
+def _put(path: str, mode: int, stream: BinaryIO) -> None:
     folder = _plain(os.path.dirname(path))
     os.makedirs(folder, exist_ok=True)
     draft = f"{folder}/.upload-{os.urandom(8).hex()}"
@@ -57,6 +61,7 @@ def _put(path: str, stream: BinaryIO) -> None:
             stream.flush()
             while data := stream.read(1 << 20):
                 file.write(data)
+        os.chmod(draft, mode)
         os.utime(draft, (moment := time.time() - 0.05, moment))
         os.rename(draft, path)
     finally:
@@ -76,8 +81,8 @@ def serve(request: dict[str, Any], connection: socket.socket) -> None:
             if request["do"] == "scan":
                 answer(_scan(path, "", {}))
             elif request["do"] == "put":
-                _put(path, stream)  # type: ignore[arg-type]
-                answer(0)
+                _put(path, request.get("mode", 0o644), stream)  # type: ignore[arg-type]
+                answer({"": _stamp(path)})
             else:
                 with _readable(path):
                     if not stat.S_ISREG((info := os.lstat(_plain(path))).st_mode):

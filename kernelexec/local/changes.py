@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterable
+from typing import BinaryIO
 
 from ..execution.attachments import snapshot
 from ..sandbox.runtime import Files, Stamp
@@ -39,7 +39,6 @@ class Changes:
         """Of all the workspace's files."""
         return {path.removeprefix("work/") for path in self._stamps if path.startswith("work/")}
 
-    def note_uploads(self, names: Iterable[str]) -> None:
-        """These are not a cell's doing. This blocks."""
-        now = self._files.scan("work")
-        self._stamps |= {f"work/{name}": now[name] for name in names if name in now}
+    def put(self, path: str, source: BinaryIO, mode: int) -> None:
+        """Put in a file, which is then not a cell's doing. This blocks."""
+        self._stamps[path] = self._files.put(path, source, mode)

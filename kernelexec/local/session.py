@@ -184,14 +184,7 @@ class LocalSession:
             return {}
 
     async def upload(self, files: Uploads) -> None:
-        def put() -> None:
-            uploads.check_room(files, self._settings)
-            try:
-                uploads.put_all(self._sandbox.files, files, self._settings)
-            finally:
-                self._changes.note_uploads(files)
-
-        await self._with_files(put)
+        await self._with_files(lambda: uploads.put_all(self._changes, files, self._settings))
 
     async def download(self, name: str) -> bytes:
         def read() -> bytes:
@@ -222,7 +215,8 @@ class LocalSession:
             self._stop.set_result(None)
 
     async def reset(self) -> None:
-        await self.interrupt()
+        if self._stop and not self._stop.done():  # Killed first, so that its result tells of the loss.
+            await self._sandbox.stop_processes()
         async with self._order:
             self._check_open()
             await self._sandbox.stop_processes()

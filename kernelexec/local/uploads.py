@@ -9,7 +9,7 @@ from pathlib import Path
 from ..config import Settings, size_text
 from ..contract import Uploads
 from ..errors import InputError
-from ..sandbox.runtime import Files
+from .changes import Changes
 
 
 def check_room(uploads: Uploads, settings: Settings) -> None:
@@ -20,11 +20,13 @@ def check_room(uploads: Uploads, settings: Settings) -> None:
         raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice(settings)}")
 
 
-def put_all(files: Files, uploads: Uploads, settings: Settings) -> None:
+def put_all(files: Changes, uploads: Uploads, settings: Settings) -> None:
+    check_room(uploads, settings)
     for name, source in uploads.items():
         try:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as content:
-                files.put(f"work/{name}", content)
+                is_program = isinstance(source, Path) and source.stat().st_mode & 0o100
+                files.put(f"work/{name}", content, 0o755 if is_program else 0o644)
         except OSError as error:
             advice = _advice(settings) if error.errno == errno.ENOSPC else ""
             raise InputError(

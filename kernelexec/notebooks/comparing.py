@@ -15,7 +15,9 @@ from ..text import is_picture, plain
 
 _MOST_LINES = 2000
 # Addresses of objects, and the names of cells' files, are new in each run.
-_INCIDENTAL = re.compile(r"\b0x[0-9a-fA-F]{6,}\b|/run/cells/cell_\d+\.\w+|/tmp/ipykernel_\d+/\d+\.py")
+_INCIDENTAL = re.compile(
+    r"(?<= at |nt: |de: |er: )0x[0-9a-fA-F]{6,}(?=[>,:;\s])|/run/cells/cell_\d+\.\w+|/tmp/ipykernel_\d+/\d+\.py"
+)
 
 
 def _picture(kind: str, form: str, exact: bool) -> str:

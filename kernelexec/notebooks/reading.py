@@ -48,9 +48,12 @@ def read_notebook(path: Path) -> Any:
         raise NotebookError(f"{path} is not a notebook: it is not valid JSON ({error}).") from None
     except Exception as error:  # nbformat raises whatever it trips over.
         where = "".join(f"[{part!r}]" for part in getattr(error, "absolute_path", ()))
-        raise NotebookError(
-            f"{path} is not a valid notebook: {str(getattr(error, 'message', error))[:300]} {where}".strip()
-        ) from None
+        reason = (
+            "its type is not known"
+            if getattr(error, "validator", "") == "oneOf"
+            else getattr(error, "message", error)
+        )
+        raise NotebookError(f"{path} is not a valid notebook: {str(reason)[:300]} {where}".strip()) from None
     if not isinstance(version := record(notebook).get("version", 1), int) or version > FORMAT_VERSION:
         raise NotebookError(
             f"{path} was written by a newer kernelexec (format {version}). Upgrade to read it."
@@ -87,7 +90,7 @@ def steps(notebook: Any, language: str) -> list[Step]:
             and code.strip()
             and "skip-execution" not in cell.metadata.get("tags", ())
         )
-        if role == "reset" or (runs and role != "magics"):
+        if role in ("reset", "named-inputs") or (runs and role != "magics"):
             found.append(Step(number, cell, own, code, role))
     return found
 

@@ -74,6 +74,13 @@ def _answer(stream: BinaryIO) -> Any:
     return value
 
 
+def _stamps(stream: BinaryIO) -> dict[str, Stamp]:
+    try:
+        return {name: Stamp(*stamp) for name, stamp in _STAMPS.validate_python(_answer(stream)).items()}
+    except ValueError:
+        raise OSError(errno.EPROTO, "the sandbox gave no proper listing") from None
+
+
 class AgentFiles:
     def __init__(self, door: Door) -> None:
         self._door = door
@@ -88,23 +95,18 @@ class AgentFiles:
     def are_few(self) -> bool:
         return False
 
-    def put(self, path: str, source: BinaryIO) -> None:
-        with self._request(do="put", path=path) as (connection, stream):
+    def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
+        with self._request(do="put", path=path, mode=mode) as (connection, stream):
             _answer(stream)
             # If the agent stops reading, its answer says why.
             with contextlib.suppress(ConnectionError), connection.makefile("wb") as upward:
                 shutil.copyfileobj(source, upward, 1 << 20)
             connection.shutdown(socket.SHUT_WR)
-            _answer(stream)
+            return _stamps(stream).get("", Stamp(0, 0, 0, 0))
 
     def scan(self, folder: str) -> dict[str, Stamp]:
         with self._request(do="scan", path=folder) as (_, stream):
-            try:
-                return {
-                    name: Stamp(*stamp) for name, stamp in _STAMPS.validate_python(_answer(stream)).items()
-                }
-            except ValueError:
-                raise OSError(errno.EPROTO, "the sandbox gave no proper listing") from None
+            return _stamps(stream)
 
     def size(self, path: str) -> int:
         with self._request(do="size", path=path) as (_, stream):

@@ -64,7 +64,7 @@ class Rules:
         return None
 
     def variables(self) -> dict[str, str]:
-        """What makes the usual clients use the proxy. Servers that a cell starts stay within its reach."""
+        """What makes the usual clients use the proxy. Loopback is the cell's own, unless it is a named host."""
         named = {entry.partition(":")[0] for entry in self.hosts}
         proxies = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{PROXY_PORT}")
         proxies["no_proxy"] = ",".join(name for name in ("localhost", "127.0.0.1") if name not in named)

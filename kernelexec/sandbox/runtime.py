@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import socket
 from collections import Counter
 from dataclasses import dataclass
@@ -39,6 +40,10 @@ class Stamp(NamedTuple):
     modified_ns: int
     changed_ns: int
 
+    @classmethod
+    def of(cls, info: os.stat_result) -> Stamp:
+        return cls(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns)
+
 
 @dataclass
 class KernelEnds:
@@ -57,7 +62,7 @@ class Files(Protocol):
     def are_few(self) -> bool:
         """Whether scanning and reading them all is sure to be quick. This call does not block."""
 
-    def put(self, path: str, source: BinaryIO) -> None: ...
+    def put(self, path: str, source: BinaryIO, mode: int) -> Stamp: ...
 
     def scan(self, folder: str) -> dict[str, Stamp]:
         """The files below `folder`, by their paths relative to it."""

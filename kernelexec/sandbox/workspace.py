@@ -74,7 +74,7 @@ class Workspace:
             if self._user is not None:
                 _libc.setfsuid(0), _libc.setfsgid(os.getegid())
 
-    def put(self, path: str, source: BinaryIO) -> None:
+    def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
         *parents, name = path.split("/")
         draft = f".upload-{secrets.token_hex(8)}"
         with self._as_user(), self._folder(parents, make=True) as folder:
@@ -83,12 +83,14 @@ class Workspace:
                 with open(descriptor, "wb") as file:
                     shutil.copyfileobj(source, file, 1 << 18)
                     file.flush()
+                    os.fchmod(descriptor, mode)
                     # File times move in ticks, so a change within this one would otherwise go unseen.
                     os.utime(descriptor, (moment := time.time() - 0.05, moment))
                 os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
                 os.unlink(draft, dir_fd=folder)
                 raise
+            return Stamp.of(os.stat(name, dir_fd=folder, follow_symlinks=False))
 
     def are_few(self) -> bool:
         disk = os.statvfs(self._root.fileno())
@@ -110,8 +112,7 @@ class Workspace:
                 path = prefix + entry.name
                 if entry.is_file(follow_symlinks=False):
                     with contextlib.suppress(OSError):
-                        info = entry.stat(follow_symlinks=False)
-                        stamps[path] = Stamp(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns)
+                        stamps[path] = Stamp.of(entry.stat(follow_symlinks=False))
                 elif entry.is_dir(follow_symlinks=False):
                     if len(path) < _LONGEST_PATH and path.count("/") < _DEEPEST:
                         self._scan(folder, entry.name, f"{path}/", stamps)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from ..config import Settings
 from ..errors import InputError
@@ -31,12 +34,15 @@ def tightened(
     if wanted.allow_internet and not operator.allow_internet:
         raise ForbiddenError("This server does not allow internet access.")
     # Even with the internet allowed, as a named host may be a private one.
-    if others := set(wanted.allow_hosts) - set(operator.allow_hosts):
+    allowed = set(operator.allow_hosts)
+    if others := [host for host in wanted.allow_hosts if not allowed & {host, re.sub(r":\d+$", "", host)}]:
         raise ForbiddenError(f"This server does not allow the host {min(others)}.")
     if "allow_hosts" in asked:
         changes.setdefault("allow_internet", False)
     for requirement in set(wanted.packages) - set(operator.packages):
-        if "*" not in extra_packages and package_name(requirement) not in extra_packages:
+        if "*" not in extra_packages and canonicalize_name(package_name(requirement)) not in map(
+            canonicalize_name, extra_packages
+        ):
             raise ForbiddenError(f"This server does not allow the package {requirement}.")
     if "packages" in asked:
         changes["packages"] = (*operator.packages, *wanted.packages)

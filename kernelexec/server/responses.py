@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 from .. import errors
 from ..agents.handles import UnknownSessionError
 from ..delivery import OnOutput
+from ..export.redaction import Redactor
 from ..result import Chunk, Result
 from .gate import failure
 from .policy import ForbiddenError
@@ -45,7 +46,18 @@ def json_response(value: Any, media_type: str = "application/json") -> Response:
 
 async def _encoded(result: Result) -> bytes:
     def encode() -> bytes:
-        return to_json(result.to_dict(), inf_nan_mode="null")
+        data = result.to_dict()
+        if result.secrets:
+            # The variables that the cell has given away already, so that the client's notebook can leave them out.
+            redactor, written = Redactor(result.secrets), [result.outputs, data["details"]["tool_calls"]]
+            marked = to_json(redactor.value(written), inf_nan_mode="null")
+            new = {
+                name
+                for name in result.secrets
+                if marked.count(tag := f"[env:{name}]".encode()) > to_json(written).count(tag)
+            }
+            data["details"]["env_shown"] = {name: result.secrets[name] for name in new}
+        return to_json(data, inf_nan_mode="null")
 
     large = sum(len(attachment.data) for attachment in result.attachments) > _LARGE
     return await asyncio.to_thread(encode) if large else encode()

@@ -75,7 +75,9 @@ def test_output_streams_before_the_cell_ends(box, language):
 
 
 def test_a_flood_keeps_its_head_and_tail_and_says_what_was_cut(box, language):
-    result = box.run(shell(language, "echo first; yes | head -c 20000000; echo last"), language=language)
+    result = box.run(
+        shell(language, "echo first; yes 2>/dev/null | head -c 20000000; echo last"), language=language
+    )
     assert result.truncated
     for text, limit in ((result.stdout, 2_000_100), (result.output, 30_000)):
         assert text.startswith("first\n")
@@ -203,3 +205,19 @@ def test_map_yields_results_in_order(box):
 def test_bad_input_is_refused_with_what_is_allowed(box, options, says):
     with pytest.raises(kernelexec.InputError, match=says):
         box.run("print(1)", **options)
+
+
+def test_a_cell_can_take_its_own_folder_for_the_workspace(box, language):
+    code = {
+        "python": "import os, shutil; os.chdir(os.path.dirname(__file__)); os.mkdir('d'); shutil.copy('in', 'd/out')",
+        "r": "setwd(dirname(sub('--file=', '', grep('--file=', commandArgs(), value = TRUE)))); dir.create('d'); file.copy('in', 'd/out'); q()",
+        "bash": 'cd "$(dirname "$0")"; mkdir d; cp in d/out',
+    }
+    result = box.run(code[language], language=language, files={"in": b"x"})
+    assert [(attachment.name, attachment.data) for attachment in result.attachments] == [("d/out", b"x")]
+
+
+def test_a_host_program_stays_executable(local_box, tmp_path):
+    (tmp_path / "job.sh").write_text("echo ran")
+    (tmp_path / "job.sh").chmod(0o700)
+    assert local_box.run("project/job.sh", language="bash", files={"project": tmp_path}).output == "ran\n"

@@ -121,3 +121,21 @@ def test_the_deadline_holds_while_a_tool_hangs(box, language):
 def test_a_tool_without_a_usable_name_is_refused(box):
     with pytest.raises(kernelexec.InputError, match="plain name"):
         box.run("", tools=[lambda: 1])
+
+
+def test_an_async_tool_that_exits_fails_only_its_own_call(box):
+    async def leave():
+        raise SystemExit(2)
+
+    code = "try: await leave()\nexcept ToolError as error: print(error)\nawait weekday(order={'sku': 'a', 'day': '2024-02-29'})"
+    assert (
+        box.run(code, tools=[leave, weekday], timeout=9).output
+        == "leave: RuntimeError: SystemExit(2)\n'Thursday'\n"
+    )
+
+
+def test_a_tool_wins_over_a_builtin_or_program_of_its_name(box):
+    assert (
+        box.run("test; head", language="bash", tools={"test": lambda: 1, "head": lambda: 2}).output
+        == "1\n2\n"
+    )

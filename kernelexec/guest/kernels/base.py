@@ -23,9 +23,10 @@ from jupyter_client.jsonutil import json_clean, json_default
 from jupyter_client.session import Session
 
 from ..supervisor import REPORT_POSITION
+from . import beside
+from .beside import CELLS
 from .streams import Streams
 
-CELLS = Path("/run/cells")
 _CELLS_KEPT, _CELL_BYTES_KEPT = 200, 16 * 2**20
 
 
@@ -99,6 +100,7 @@ class CellKernel(Kernel):
     position: int
 
     def __init__(self) -> None:
+        self._uses_own_folder = False
         self._stored: dict[Path, int] = {}
         log = logging.Logger("kernel", logging.CRITICAL + 1)
         super().__init__(session=_OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
@@ -167,11 +169,30 @@ class CellKernel(Kernel):
             self._claim(cell)
         path = self._store(code, cell["number"])
         os.ftruncate(self.position, 0)
+        self._uses_own_folder |= beside.is_wanted(code)
+        if self._uses_own_folder:
+            beside.link_workspace()
         outcome = self.run_cell(path, code, cell["last"])
-        if cell["last"]:
+        if cell["last"] or ">(" in code:
             _let_children_settle()
+        self.bring_files_home()
         reply = vars(outcome) | {"status": "error" if outcome.exit_code else "ok"}
         self.send_response(stream, "execute_reply", reply)  # type: ignore[no-untyped-call]
+
+    def bring_files_home(self) -> None:
+        try:
+            if self._uses_own_folder:
+                beside.move_to_workspace()
+        except OSError as error:
+            self.streams.write_error(
+                f"Files written beside the cell were not all kept: {error}\n".encode(errors="replace")
+            )
+
+    async def complete_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        try:
+            await super().complete_request(stream, ident, parent)  # type: ignore[no-untyped-call]
+        except Exception:  # Not worth the session's variables.
+            self.send_response(stream, "complete_reply", {"status": "ok", "matches": []})  # type: ignore[no-untyped-call]
 
     def _store(self, code: str, number: int) -> Path:
         """Write the cell's file. Old ones go, or a long session would fill /run."""

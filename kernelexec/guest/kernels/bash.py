@@ -24,7 +24,11 @@ _STATE = Path("/run/bash-state")
 _STOPPED = Path("/run/bash-stopped")
 # bash_kernel's helpers print a line that names a file. Here it goes to the kernel, which answers once
 # the display is out.
-_HELPERS = build_cmds().replace(">&2", '>&"$__kernel_reports"; read -r -u "$__kernel_answers" _')
+_HELPERS = build_cmds().replace(">&2", '>&"$__kernel_reports"; builtin read -r -u "$__kernel_answers" _')
+
+
+# Traps that are cleared inside a function come back when it returns.
+_END_OF_CELL = "{ __kernel_status=$?; builtin trap - ERR DEBUG RETURN; set --; __kernel_done; } &>/dev/null"
 
 
 def _pipe() -> tuple[int, int]:
@@ -51,7 +55,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
     def enter(self, request: dict[str, Any]) -> None:
         self._reports, reports = _pipe()
         answers, self._answers = _pipe()
-        self._passed = {"reports": reports, "answers": answers}
+        self._passed = {"reports": reports, "answers": answers, "out": set_aside(1), "err": set_aside(2)}
         names = "".join(f"__kernel_{name}={number}\n" for name, number in self._passed.items())
         self._prelude = f"{names}__kernel_state={_STATE}\n__kernel_stopped={_STOPPED}\n{self._prelude}"
         _STATE.unlink(missing_ok=True)
@@ -68,10 +72,13 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
                 os.killpg(self._shell.pid, signal.SIGINT)
 
     def add_tool(self, name: str, description: str) -> None:
-        # A program instead of a function, so that xargs and subshells can call it too.
+        # A program, so that xargs can call it too.
         with contextlib.suppress(FileExistsError):
             os.makedirs("/run/bin", exist_ok=True)
             os.symlink(_HERE / "bash_tool.sh", f"/run/bin/{name}")
+        self._prelude += (
+            f'function {name} {{ /run/bin/{name} "$@"; }}\n'  # Or a builtin of that name would win.
+        )
 
     def _spawn(self, script: str, *descriptors: int) -> None:
         prelude = Path("/run/bash-prelude")
@@ -94,7 +101,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             self._spawn(f"/dev/fd/{script}", script)
             os.close(script)
             line = f"exec {script}<&-; __kernel_keep_state; . {_STATE} 2>/dev/null; >{_STATE}\n{line}"
-        os.write(self._commands, f'{line}\n{{ __kernel_done "$?"; }} 2>/dev/null\n'.encode())
+        os.write(self._commands, f"{line}\n{_END_OF_CELL}\n".encode())
 
     def _forget_shell(self) -> None:
         os.close(self._commands)
@@ -104,7 +111,11 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         if last and not self._shell:
             self._spawn(str(path))  # With nothing to keep, the cell simply is a script.
         else:
-            self._tell_shell(f"BASH_ARGV0={path}; builtin source {path}")
+            # Through `builtin`, strict mode still holds inside the && list, which spares the shell a second
+            # run of the ERR trap. The redirections are undone afterwards, along with any by `exec`.
+            self._tell_shell(
+                f"BASH_ARGV0={path}; {{ builtin source {path} && :; }} >&$__kernel_out 2>&$__kernel_err"
+            )
         self._interruptible = True
         self.started()
         status = self._wait()

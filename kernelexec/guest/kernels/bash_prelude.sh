@@ -2,12 +2,19 @@
 unset BASH_ENV
 
 # In a signal's trap, Bash has forgotten the line that it was on, but not the command.
-trap '{ builtin printf "%s" "$BASH_COMMAND" >|"$__kernel_stopped"; exit 130; } 2>/dev/null' INT
+__kernel_on_interrupt='{ builtin printf "%s" "$BASH_COMMAND" >|"$__kernel_stopped"; builtin exit 130; } 2>/dev/null'
+trap "$__kernel_on_interrupt" INT
 
-# The rest serves sessions. Strict mode and tracing last for one cell, as they would for one script.
+# The rest serves sessions. What a script sets up for its own run lasts for one cell.
 __kernel_done() {
     set +euvx +o pipefail
-    builtin printf '%s\n' "$1" >&"$__kernel_reports"
+    if [[ $__kernel_has_exit_trap ]]; then
+        exec >&"$__kernel_out" 2>&"$__kernel_err"
+        builtin exit "$__kernel_status"
+    fi
+    IFS=$' \t\n' OPTIND=1
+    builtin trap "$__kernel_on_interrupt" INT
+    builtin printf '%s\n' "$__kernel_status" >&"$__kernel_reports"
 }
 
 # `exit`, `set -e` and an interrupt all end the shell. It then writes its state down for the next one.
@@ -27,7 +34,7 @@ __kernel_save() {
         for __kernel_name in $(compgen -v); do
             case $__kernel_name in
             BASH* | __kernel_* | _ | IFS | FUNCNAME | LINENO | PIPESTATUS | DIRSTACK | GROUPS | HISTCMD) ;;
-            RANDOM | SRANDOM | EPOCH* | EUID | UID | PPID | SHELLOPTS | COMP_WORDBREAKS) ;;
+            RANDOM | SRANDOM | EPOCH* | EUID | UID | PPID | SHELLOPTS | COMP_WORDBREAKS | OPTIND) ;;
             *) builtin declare -p "$__kernel_name" ;;
             esac
         done
@@ -45,6 +52,7 @@ __kernel_keep_state() {
         __kernel_trap=$(builtin trap -p EXIT)
         [[ $__kernel_trap == *__kernel_save* ]] && return
         eval "set -- $__kernel_trap"
+        __kernel_has_exit_trap=${3-}
         builtin trap "$__kernel_on_exit; (exit \$__kernel_status); ${3-}" EXIT
     }
 }

@@ -7,7 +7,7 @@ fi
 arguments=${1:-"{}"}
 exec 3<>"/dev/tcp/127.0.0.1/$KERNELEXEC_TOOL_PORT"
 printf '%s %s\n' "${0##*/}" "${arguments//$'\n'/ }" >&3
-answer=$(head -n 1 <&3)
+answer=$(/usr/bin/head -n 1 <&3)
 if [[ $answer == "ok "* ]]; then
     printf '%s\n' "${answer:3}"
 else

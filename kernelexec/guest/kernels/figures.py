@@ -36,6 +36,7 @@ class _Picture:
 
 _pictures: weakref.WeakKeyDictionary[Any, _Picture] = weakref.WeakKeyDictionary()
 _last_closed: list[Any] = []
+_implicit: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _formatter() -> Any:
@@ -66,6 +67,7 @@ def _bundle(figure: Any, **_: Any) -> dict[str, bytes] | None:
     picture = _picture(figure)
     if picture.bundle is None:
         options = {"format": "png", "bbox_inches": "tight", "pil_kwargs": {"compress_level": 3}}
+        _implicit.discard(figure)  # It is being shown as itself.
         figure.savefig(io.BytesIO(), **options)
         picture = _picture(figure)
     picture.shown = True
@@ -83,20 +85,26 @@ def _is_drawn_on(figure: Any) -> bool:
 
 
 def adapt_figure(module: Any) -> None:
-    save = module.Figure.savefig
+    save, draw = module.Figure.savefig, module.Figure.draw
+
+    @functools.wraps(draw)
+    def draw_and_forget(figure: Any, renderer: Any) -> None:
+        if figure.stale:  # Drawing clears this, the only sign that the picture has changed.
+            _pictures.pop(figure, None)
+        draw(figure, renderer)
 
     @functools.wraps(save)
     def savefig(figure: Any, fname: Any, **options: Any) -> None:
-        picture = _picture(figure)
+        picture = _picture(figure := _meant(figure))
         save(figure, fname, **options)
-        figure.stale = False
+        figure.stale, _pictures[figure] = False, picture
         picture.in_memory |= isinstance(fname, io.BytesIO)
         if bundle := _saved_bundle(fname):
             picture.bundle = bundle
             if picture.handle:
                 picture.handle.update(figure)
 
-    module.Figure.savefig, module.Figure.show = savefig, _show
+    module.Figure.savefig, module.Figure.show, module.Figure.draw = savefig, _show, draw_and_forget
     _formatter().mimebundle_formatter.for_type(module.Figure, _bundle)
 
 
@@ -118,32 +126,65 @@ def show_the_rest() -> None:
         _close_all(pyplot, asked=False)
 
 
-def adapt_pyplot(pyplot: Any) -> None:
-    switch, save = pyplot.switch_backend, pyplot.savefig
+def _meant(figure: Any) -> Any:
+    """With no screen, a script's figure is still there after show(). Here it was closed, so a blank one
+    that pyplot has made in its place stands for it, and passes on its labels."""
+    if (
+        figure not in _implicit
+        or not _last_closed
+        or any(axes.has_data() or axes.texts or axes.tables for axes in figure.axes)
+    ):
+        return figure
+    for axes in figure.axes[:1]:
+        labels = {"title": axes.get_title(), "xlabel": axes.get_xlabel(), "ylabel": axes.get_ylabel()}
+        _last_closed[0].gca().set(**{name: text for name, text in labels.items() if text})
+    sys.modules["matplotlib.pyplot"].close(figure)
+    return _last_closed[0]
 
-    @functools.wraps(pyplot.show)
+
+def adapt_pyplot(pyplot: Any) -> None:
+    switch, current, current_image = pyplot.switch_backend, pyplot.gcf, pyplot.gci
+
     def show(*_: Any, **__: Any) -> None:
         _close_all(pyplot, asked=True)
 
-    @functools.wraps(switch)
     def switch_backend(newbackend: Any) -> None:
         switch(newbackend if str(newbackend).lower() in _FILE_BACKENDS else "agg")
 
-    @functools.wraps(save)
-    def savefig(*arguments: Any, **options: Any) -> None:
-        # With no screen, a script's figure is still there to save after show().
-        if _last_closed and not (pyplot.get_fignums() and _is_drawn_on(pyplot.gcf())):
-            _last_closed[0].savefig(*arguments, **options)
-        else:
-            pyplot.gcf().savefig(*arguments, **options)
+    def gcf() -> Any:
+        if not pyplot.get_fignums():
+            _implicit.add(current())
+        return current()
 
-    pyplot.show, pyplot.switch_backend, pyplot.savefig, pyplot.pause = (
-        show,
-        switch_backend,
-        savefig,
-        time.sleep,
-    )
+    def gci() -> Any:
+        if _last_closed and not pyplot.get_fignums():  # For colorbar() after show().
+            pyplot.figure(_last_closed[0])
+        return current_image()
+
+    def savefig(*arguments: Any, **options: Any) -> None:
+        gcf().savefig(*arguments, **options)
+
+    def pause(interval: float) -> None:
+        time.sleep(max(0, interval))
+
+    replacement: Any
+    for replacement in (show, switch_backend, gcf, gci, savefig, pause):
+        setattr(
+            pyplot, replacement.__name__, functools.wraps(getattr(pyplot, replacement.__name__))(replacement)
+        )
     pyplot.install_repl_displayhook = lambda: None
+
+
+def adapt_pdf(module: Any) -> None:
+    save = module.PdfPages.savefig
+
+    @functools.wraps(save)
+    def savefig(pages: Any, figure: Any = None, **options: Any) -> None:
+        if figure is None and _last_closed and not sys.modules["matplotlib.pyplot"].get_fignums():
+            figure = _last_closed[0]
+        save(pages, figure, **options)
+
+    module.PdfPages.savefig = savefig
 
 
 def adapt_fonts(module: Any) -> None:

@@ -56,6 +56,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         sys.path[:] = [path for path in sys.path if path != "/opt/kernelexec"]
         sys.path[:0] = ["/work", *([PACKAGES] if os.listdir(PACKAGES) and PACKAGES not in sys.path else [])]
         sys.path_importer_cache.pop(PACKAGES, None)
+        _discount_own_frames()
         signal.signal(REPORT_POSITION, lambda *_: self.streams.flush())
         faulthandler.register(REPORT_POSITION, self.position, all_threads=False, chain=True)
 
@@ -64,6 +65,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         self._guarded(self._show_what_is_left)
 
     def add_tool(self, name: str, description: str) -> None:
+        builtins.ToolError = python_tools.ToolError  # type: ignore[attr-defined]
         self.shell.user_ns[name] = python_tools.stub(name, description)
 
     def run_cell(self, path: Path, code: str, last: bool) -> Outcome:
@@ -135,6 +137,15 @@ class PythonKernel(CellKernel, IPythonKernel):
     def _show_what_is_left(self) -> None:
         figures.show_the_rest()
         self.shell.events.trigger("post_execute")
+
+
+def _discount_own_frames() -> None:
+    """Give a cell as deep a recursion as a script has."""
+    get_limit, set_limit = sys.getrecursionlimit, sys.setrecursionlimit
+    own = len(list(traceback.walk_stack(sys._getframe()))) + 5  # And those between here and a cell.
+    set_limit(get_limit() + own)
+    sys.getrecursionlimit = lambda: get_limit() - own
+    sys.setrecursionlimit = lambda limit: set_limit(min(limit + own, 2**31 - 1))  # type: ignore[assignment]
 
 
 def _compile(code: str, path: str, shell: ScriptShell) -> list[types.CodeType | None]:

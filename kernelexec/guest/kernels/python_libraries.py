@@ -28,6 +28,7 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "matplotlib.font_manager": figures.adapt_fonts,
     "matplotlib.figure": figures.adapt_figure,
     "matplotlib.pyplot": figures.adapt_pyplot,
+    "matplotlib.backends.backend_pdf": figures.adapt_pdf,
     "PIL.Image": figures.adapt_pillow,
     "plotly.io._renderers": figures.adapt_plotly,
 }

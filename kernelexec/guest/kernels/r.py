@@ -65,8 +65,9 @@ class RKernel(CellKernel):
         embedded._setinitialized()
         rinterface._rinterface._register_external_symbols()
         rinterface._post_initr_setup()
+        self._libr = ctypes.CDLL(f"{_R_HOME}/lib/libR.so")
         # Only the cell's own code may be interrupted: rpy2 would turn an interrupt into an exception here.
-        self._suspended = ctypes.c_int.in_dll(ctypes.CDLL(f"{_R_HOME}/lib/libR.so"), "R_interrupts_suspended")
+        self._suspended = ctypes.c_int.in_dll(self._libr, "R_interrupts_suspended")
         self._suspended.value = True
 
     def preload(self, libraries: list[str]) -> None:
@@ -108,6 +109,8 @@ class RKernel(CellKernel):
     def _publish(self, kind: Any, content: Any) -> Any:
         if kind[0] == "pages":
             self._show_pages()
+        elif kind[0] == "files":
+            self.bring_files_home()
         else:
             self.send_response(self.iopub_socket, kind[0], json.loads(content[0]))  # type: ignore[no-untyped-call]
         return kind
@@ -152,6 +155,8 @@ class RKernel(CellKernel):
         self._printing_warnings = False
 
     def run_cell(self, path: Path, code: str, last: bool) -> Outcome:
+        words = [b"R", b"--no-echo", b"--no-restore", b"--file=" + bytes(path)]  # As Rscript would have them.
+        self._libr.R_set_command_line_arguments(len(words), (ctypes.c_char_p * len(words))(*words))
         self._api.R_interrupts_pending = 0
         self.started()
         cell = self._library["cell"]

@@ -10,7 +10,15 @@ internal <- function(name, ...) call_of(.Internal, call_of(as.name(name), ...))
 # With options(error = ...), Rscript goes on to the next expression.
 carries_on <- function() !is.null(getOption("error")) && inherits(cell$condition, "error")
 
+# message(e) and warning(e) signal a caught error again, and R then carries on. rlang's abort() does not.
+is_only_signalled <- function(frame) {
+  is <- function(back, target) frame > back && identical(sys.function(frame - back), target)
+  from_abort <- frame > 2L && identical(environmentName(environment(sys.function(frame - 2L))), "rlang")
+  (is(1L, signalCondition) && !from_abort) || is(4L, warning)
+}
+
 stop_cell <- function(condition) {
+  if (is_only_signalled(sys.nframe())) return()
   cell$condition <- condition
   if (carries_on()) return() # To R's own handling, which prints the error and runs the option.
   cell$calls <- utils::head(sys.calls(), -1L)
@@ -77,8 +85,11 @@ warnings_call <- function() internal("printDeferredWarnings")
 end_cell <- function(last, ok) {
   printing$x <- NULL
   if (last && ok && is.function(get0(".Last", globalenv(), inherits = FALSE))) globalenv()$.Last()
-  if (last) grDevices::graphics.off() else close_pages()
+  # A script that failed would have let go of these, and they would swallow the next cell's output.
+  if (!ok) for (level in seq_len(sink.number())) sink()
+  if (last || !ok) grDevices::graphics.off() else close_pages()
   publish("pages", "")
+  plots$saved <- list()
 }
 
 end_call <- function(last, ok) guarded(call_of(end_cell, last, ok))
@@ -139,7 +150,10 @@ enter <- function(seed, cpus) {
   set.seed(seed)
   if (isNamespaceLoaded("data.table")) data.table::setDTthreads(cpus)
   # quit() runs this, so that the open plot still comes out.
-  reg.finalizer(cell, function(...) end_cell(FALSE, FALSE), onexit = TRUE)
+  reg.finalizer(cell, function(...) {
+    end_cell(FALSE, FALSE)
+    publish("files", "")
+  }, onexit = TRUE)
 }
 
 options(

@@ -28,10 +28,23 @@ close_pages <- function() {
   if (current %in% grDevices::dev.list()) grDevices::dev.set(current)
 }
 
+# A new size applies from the next page, so that the open one can still be drawn on.
+resize <- function(base) {
+  if (!grDevices::dev.cur() %in% own_devices() || identical(plots$settings, page_settings())) return()
+  if (base && !graphics::par("page")) return()
+  layout <- if (base) graphics::par("mfrow")
+  close_pages()
+  open_pages()
+  if (base) graphics::par(mfrow = layout)
+}
+
 follow_plots <- function() {
   if (plots$devices == 0L) return()
-  if (!identical(plots$settings, page_settings())) close_pages()
   publish("pages", "")
+  # More has been drawn on the page than the plot.
+  if (length(plots$printed) && grDevices::dev.cur() %in% own_devices() && length(grid::getNames()) > 1L) {
+    plots$printed <- list()
+  }
 }
 
 # A ggplot that is printed and also saved with ggsave() is one picture. To see that, note which plot
@@ -44,6 +57,8 @@ note_ggplot <- function() {
     if (length(number)) sys.frame(number)
   }
   plot <- frame_of(utils::getS3method("print", "ggplot2::ggplot", optional = TRUE))$x
+  if (is.null(plot)) return()
+  plot <- list(plot, ggplot2::theme_get())
   file <- frame_of(ggplot2::ggsave)$filename
   own <- grDevices::dev.cur() %in% own_devices()
   if (length(file) && grepl("[.]png$", file, ignore.case = TRUE)) {
@@ -76,4 +91,6 @@ warm_up_ggplot <- function() {
 plots$saved <- plots$printed <- list()
 options(device = open_pages)
 setHook("plot.new", function() if (plots$devices > 0L) publish("pages", ""))
+setHook("before.plot.new", function() resize(base = TRUE))
+setHook("before.grid.newpage", function() resize(base = FALSE))
 setHook("before.grid.newpage", note_ggplot)

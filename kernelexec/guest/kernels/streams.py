@@ -10,10 +10,12 @@ from typing import Any
 
 from ..linux import libc
 
+_NAMES = ("<stdout>", "<stderr>")
+
 
 def set_aside(descriptor: int) -> int:
     """A copy above the numbers that scripts use, which a redirection does not touch."""
-    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 200)
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 230)
 
 
 class Streams:
@@ -22,6 +24,7 @@ class Streams:
         self._prefix = b"\xff" + token.encode()
         self._pipes = (set_aside(1), set_aside(2))
         self._marks = 0
+        self._replaced: list[Any] = []
         self._pid = os.getpid()
         self._open()
 
@@ -45,16 +48,20 @@ class Streams:
             setattr(sys, f"__{name}__", file)
 
     def repair(self) -> None:
-        """Give the next cell working streams, if the last one closed them."""
+        """Give the next cell working streams, if the last one closed or redirected them."""
         if getattr(sys.stdin, "closed", False):  # exit() does this.
             sys.stdin = open(os.devnull)  # noqa: SIM115
-        try:
-            sys.stdout.write("")
-            sys.stderr.flush()
-        except Exception:
-            for target, pipe in enumerate(self._pipes, 1):
-                os.dup2(pipe, target)
+        if (
+            sys.stdout is not self._files[0]
+            or sys.stderr is not self._files[1]
+            or any(map(_is_spent, self._files))
+        ):
+            # Freeing a wrapper of ours would close what a logger may still be writing to.
+            with contextlib.suppress(ValueError, AttributeError):
+                self._replaced += [file for file in (sys.stdout, sys.stderr) if file.name in _NAMES]
             self._open()
+        for target, pipe in enumerate(self._pipes, 1):
+            os.dup2(pipe, target)
 
     def flush(self) -> None:
         for file in (sys.stdout, sys.stderr, *self._files):
@@ -79,6 +86,13 @@ class Streams:
             self.mark()
             write_all(2, data)
             self.mark()
+
+
+def _is_spent(file: Any) -> bool:
+    try:
+        return bool(file.closed)
+    except ValueError:  # Its buffer was detached.
+        return True
 
 
 def write_all(descriptor: int, data: bytes | bytearray) -> None:
