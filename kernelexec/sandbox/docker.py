@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Settings, machine_cpus
-from ..errors import SandboxError
+from ..errors import InputError, SandboxError
 from ..images.program import ENVIRONMENT, GUEST_TARGET, SANDBOX_USER, guest_command
 from ..images.store import Image
 from ..threads import in_thread
@@ -37,6 +37,10 @@ class Docker:
     def __init__(self, found: engine.Engine, image: Image, settings: Settings) -> None:
         self.engine, self._image, self._mounts = found, image, settings.mounts
         self.is_gvisor = found.name == "gvisor"
+        # Podman joins a mount's fields with commas, and would read the rest of the path as options.
+        for path in (image.folder, *self._mounts, *self._mounts.values()) if found.name == "podman" else ():
+            if "," in str(path):
+                raise InputError(f"Podman cannot mount {path}, as its path has a comma.")
         try:
             self._tag = found.load(image)
         except engine.EngineErrors as error:

@@ -10,7 +10,12 @@ def box(local_box):
 
 def test_a_mount_is_live_and_read_only(box, backend, tmp_path):
     folder = tmp_path / "a folder, with: marks"
-    folder.mkdir(0o700 if backend == "bubblewrap" else 0o755)
+    folder.mkdir()
+    folder.chmod(0o700 if backend == "bubblewrap" else 0o777)
+    if backend == "podman":
+        with pytest.raises(kernelexec.InputError, match="comma"):
+            box.run("", mounts={"/data": folder})
+        folder = folder.rename(tmp_path / "a folder with: marks")
     (folder / "f.txt").write_text("one\n")
     (tmp_path / "outside").write_text("secret")
     (folder / "link").symlink_to(tmp_path / "outside")

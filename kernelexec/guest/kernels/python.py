@@ -145,7 +145,7 @@ def _discount_own_frames() -> None:
     own = len(list(traceback.walk_stack(sys._getframe()))) + 5  # And those between here and a cell.
     set_limit(get_limit() + own)
     sys.getrecursionlimit = lambda: get_limit() - own
-    sys.setrecursionlimit = lambda limit: set_limit(min(limit + own, 2**31 - 1))  # type: ignore[assignment]
+    sys.setrecursionlimit = lambda limit: set_limit(min(limit + own, 2**31 - 1))
 
 
 def _compile(code: str, path: str, shell: ScriptShell) -> list[types.CodeType | None]:
