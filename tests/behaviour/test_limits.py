@@ -75,9 +75,7 @@ def test_the_number_of_files_is_limited(box, backend):
     assert (result.error.name, "max_files=" in result.output) == ("OSError", True)
 
 
-def test_processes_are_limited(box, limited, backend):
-    if backend == "gvisor":
-        pytest.skip("this gVisor does not count processes, so only memory bounds them")
+def test_processes_are_limited(box, limited):
     code = "import subprocess\nfor n in range(100): subprocess.Popen(['sleep', '9']); print(n)"
     result = box.run(code, processes=32, **limited)
     assert 16 < len(result.stdout.split()) < 32
