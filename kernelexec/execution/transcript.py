@@ -53,6 +53,10 @@ class Transcript:
         return self._listener is not None and self._listener.is_full
 
     @property
+    def is_empty(self) -> bool:
+        return not (self._written or self._sizes)
+
+    @property
     def is_small(self) -> bool:
         return self._written + self._display_bytes < 2**17
 

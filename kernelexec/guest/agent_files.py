@@ -87,10 +87,10 @@ def serve(request: dict[str, Any], connection: socket.socket) -> None:
                 with _readable(path):
                     if not stat.S_ISREG((info := os.lstat(_plain(path))).st_mode):
                         raise OSError(errno.ENOENT, "not a file")
-                    answer(info.st_size)
-                    if left := min(info.st_size, request.get("size", 0)):
-                        with open(path, "rb") as file:
-                            while data := file.read(min(left, 1 << 20)):
-                                left -= stream.write(data)
+                    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                        answer(info.st_size)
+                        left = request.get("size", 0)
+                        while data := file.read(min(left, 1 << 20)):
+                            left -= stream.write(data)
         except OSError as error:
             answer(-(error.errno or errno.EIO))

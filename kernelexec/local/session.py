@@ -41,7 +41,7 @@ class LocalSession:
         capacity: Capacity,
         on_close: Callable[[LocalSession], None],
     ) -> None:
-        self._sandbox, self._spares, self._settings = spare.sandbox, spares, settings
+        self._sandbox, self.spares, self._settings = spare.sandbox, spares, settings
         self._capacity, self._on_close = capacity, on_close
         self._kernels: dict[str, Kernel] = {settings.language: spare.kernel}
         self._used: set[Kernel] = set()
@@ -53,10 +53,6 @@ class LocalSession:
         self._limits_hit: Counter[str] = Counter()
         self._closed = False
         self._new_transcript()
-
-    @property
-    def spares(self) -> Spares:
-        return self._spares
 
     async def begin(self, files: Uploads) -> None:
         self._sandbox.claim()
@@ -78,7 +74,7 @@ class LocalSession:
 
     async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         settings = self._settings.replace(changes)
-        self._spares.site.check_language(settings.language)
+        self.spares.site.check_language(settings.language)
         async with self._capacity.turn(self._order):
             work = asyncio.ensure_future(self.run_cell(code, settings, listener, last=False))
             try:
@@ -94,11 +90,9 @@ class LocalSession:
         self._check_open()
         if not self._sandbox.alive:
             raise ClosedError("The session's sandbox was killed from outside. Open a new session.")
-        if (kernel := self._kernels.get(settings.language)) and kernel.exit_code is not None:
-            self._forget(settings.language)
         if settings.language not in self._kernels:
-            template = self._spares.ready_template(settings, code)
-            kernel = await self._spares.site.start_kernel(self._sandbox, template, settings)
+            template = self.spares.ready_template(settings, code)
+            kernel = await self.spares.site.start_kernel(self._sandbox, template, settings)
             self._kernels[settings.language], kernel.sink = kernel, self._transcript
         return self._kernels[settings.language]
 
@@ -131,7 +125,9 @@ class LocalSession:
         run = await drive(cell, kernel, self._sandbox, transcript, stop)
         stop.cancel()
         self._check_open()
-        if last and not kernel.has_begun and run.ending.status == "crashed":
+        # A cell could hide that it had begun, so it is sent again only if a first run can have had no effect.
+        unseen = transcript.is_empty and not (self._wiring.tools or settings.has_network)
+        if last and unseen and not kernel.has_begun and run.ending.status == "crashed":
             raise NeverRanError("Cannot create a sandbox: its kernel was killed before the cell began.")
         if last and (run.was_stopped or not self._sandbox.files.are_few()):
             await self._end_processes()
@@ -155,7 +151,7 @@ class LocalSession:
         for chunk in closing:
             transcript.tell(chunk)
         result.state_lost &= not last
-        result.environment = self._spares.site.record(settings)
+        result.environment = self.spares.site.record(settings)
         return result
 
     async def _build(self, cell: Cell, run: Run, transcript: Transcript) -> tuple[Result, list[Chunk]]:
@@ -230,7 +226,7 @@ class LocalSession:
         self._closed = True
         if self._stop and not self._stop.done():  # A cell is running.
             await self._end_processes()
-        self._spares.later(self._release())
+        self.spares.later(self._release())
         self._on_close(self)
 
     async def _end_processes(self) -> None:

@@ -1,6 +1,6 @@
 """A sandbox's files through a descriptor on its tmpfs, which a cell may have filled with traps.
 
-Every step opens one name without following links, and only regular files are ever opened for reading.
+Every step opens one name without following links, and only regular files are ever read.
 """
 
 from __future__ import annotations
@@ -26,21 +26,27 @@ _DEEPEST = 100
 
 @contextlib.contextmanager
 def _opened(parent: int, name: str, *, folder: bool) -> Iterator[int]:
-    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
-    with contextlib.ExitStack() as undo:
-        undo.callback(os.close, handle)
-        mode, path = os.fstat(handle).st_mode, f"/proc/self/fd/{handle}"
-        if not (stat.S_ISDIR if folder else stat.S_ISREG)(mode):
-            raise OSError(
-                errno.ENOTDIR if folder else errno.ENOENT, "not a folder" if folder else "not a file"
-            )
-        needed = 0o500 if folder else 0o400
-        if mode & needed != needed and os.geteuid():
-            os.chmod(path, mode | needed)
-            undo.callback(os.chmod, path, mode)
-        descriptor = os.open(path, os.O_RDONLY)
-        undo.callback(os.close, descriptor)
+    # Without O_NONBLOCK, a FIFO or a lease would hold the host up.
+    flags = os.O_RDONLY | os.O_NONBLOCK | (os.O_DIRECTORY if folder else 0)
+    needed, mode = 0o500 if folder else 0o400, None
+    try:
+        descriptor = os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
+    except PermissionError:
+        descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    pinned_path = f"/proc/self/fd/{descriptor}"
+    try:
+        found = os.fstat(descriptor).st_mode
+        if not (stat.S_ISDIR if folder else stat.S_ISREG)(found):
+            raise OSError(errno.ENOENT, "not a folder" if folder else "not a file")
+        if found & needed != needed and os.geteuid():  # The owner's own modes are lent for a moment.
+            os.chmod(pinned_path, (mode := found) | needed)
+            os.dup2(reopened := os.open(pinned_path, flags), descriptor, inheritable=False)
+            os.close(reopened)
         yield descriptor
+    finally:
+        if mode is not None:
+            os.chmod(pinned_path, mode)
+        os.close(descriptor)
 
 
 class Workspace:

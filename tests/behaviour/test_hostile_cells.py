@@ -1,5 +1,7 @@
 """A cell that attacks its own kernel gets a result, and the next call works."""
 
+import time
+
 import pytest
 
 IOPUB = "k = get_ipython().kernel; s = k.iopub_socket\n"
@@ -47,3 +49,17 @@ time.sleep(1); open('late', 'w').close()
 """
     result = box.run(code)
     assert (result.duration_ms < 1000, result.attachments) == (True, [])
+
+
+def test_a_lease_on_a_file_does_not_hold_the_host_up(box):
+    code = """
+import contextlib, fcntl, signal
+signal.signal(signal.SIGIO, signal.SIG_IGN)
+file = open('leased', 'w')
+with contextlib.suppress(OSError): fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+"""
+    with box.session() as session:
+        started = time.monotonic()
+        result = session.run(code)
+    assert time.monotonic() - started < 20  # A lease holds a plain open() for 45 s.
+    assert result.truncated or [attachment.name for attachment in result.attachments] == ["leased"]
