@@ -306,3 +306,11 @@ def test_one_helper_knows_every_shape_of_timeout(box):
             raise_for_timeout(result)
     for result in (box.run("1 / 0"), hosted(0, "detection_timeout"), hosted(1, "other"), None):
         assert raise_for_timeout(result) is None
+
+
+def test_a_16_bit_picture_keeps_its_shades_when_it_is_scaled(box):
+    code = "import numpy; from PIL import Image; Image.fromarray(numpy.linspace(0, 65535, 3000, dtype='uint16')[None].repeat(9, 0)).save('g.png')"
+    image = Image.open(
+        io.BytesIO(base64.b64decode(CodeTool(box).handle(use(code))["content"][1]["source"]["data"]))
+    )
+    assert 120 < image.convert("L").getpixel((1000, 2)) < 135

@@ -124,3 +124,9 @@ def test_doctor_names_a_missing_engine(monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
     done = cli("doctor", "--runtime", "gvisor")
     assert (done.returncode, "--host-uds=create" in done.stdout) == (1, True)
+
+
+def test_an_output_folder_that_cannot_be_written_is_refused_before_the_cell_runs(tmp_path):
+    (tmp_path / "taken").write_text("")
+    done = cli("run", "-c", "print('ran')", "--out", "taken/below")
+    assert (done.returncode, done.stdout, "not a writable folder" in done.stderr) == (2, "", True)

@@ -184,3 +184,12 @@ for start, end in re.findall(r'(?m)^(\\w+)-(\\w+) rw', open('/proc/self/maps').r
 print(found)
 """
     assert [box.run(search).stdout for _ in range(3)] == ["0\n"] * 3
+
+
+def test_a_cell_that_a_reset_ends_tells_of_the_lost_state(box):
+    with box.session() as session:
+        result = session.run(
+            "print('go'); import time; time.sleep(60)",
+            on_output=lambda text: text == "go\n" and session.reset(),
+        )
+        assert (result.state_lost, session.run("1").output) == (True, "1\n")

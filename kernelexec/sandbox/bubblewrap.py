@@ -86,7 +86,11 @@ class Bubblewrap:
 
     @classmethod
     async def start(cls, image: Image, settings: Settings) -> Bubblewrap:
-        self = await in_thread(cls, image, settings)
+        try:
+            self = await in_thread(cls, image, settings)
+        except OSError as error:
+            need = f" Root must be able to become the user id {_UNPRIVILEGED}." if os.geteuid() == 0 else ""
+            raise SandboxError(f"Cannot create a sandbox: bwrap did not start ({error}).{need}") from None
         try:
             await receive(self.control)
         except OSError:
