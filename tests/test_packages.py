@@ -105,3 +105,4 @@ def test_options_urls_and_paths_are_refused(box, line):
 def test_r_packages_are_sent_to_an_image_spec(box):
     with pytest.raises(kernelexec.PackageError, match="image spec"):
         box.run("", language="r", packages=["r-forecast"])
+    assert "image spec" in box.run("library(forecast)", language="r").output

@@ -108,6 +108,10 @@ def test_a_display_past_the_size_limit_is_announced(box):
             ["figure-1.png", "a.png"],
         ),
         ("plt.plot([1, 2]); plt.show(); plt.gcf().savefig('a.png')", ["a.png"]),
+        (
+            "plt.plot([1]); plt.show(); plt.figtext(0.5, 0.5, 'hi'); plt.savefig('a.png')",
+            ["figure-1.png", "a.png"],
+        ),
         ("plt.plot([1]); display(plt.gcf()); plt.show()", ["figure-1.png"]),
         ("import io; plt.plot([1]); plt.savefig(io.BytesIO()); plt.show()", ["figure-1.png"]),
         ("fig, ax = plt.subplots(); ax.plot([1]); fig.show()", ["figure-1.png"]),

@@ -104,7 +104,7 @@ def build_result(
         stderr[-20_000:] + stdout[-2000:] + (run.ending.error.traceback[-20_000:] if run.ending.error else "")
     )
     end, notices = ending.with_limits(run.ending, run.limits_hit, complaints, settings)
-    notices += [*transcript.notices, *filter(None, [collected.notice])]
+    notices += [*ending.advice(end), *transcript.notices, *filter(None, [collected.notice])]
     closing = [Chunk(f"[{notice}]\n", "notice") for notice in notices]
     error = end.error and replace(end.error, traceback=plain(end.error.traceback))
     if error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config import LANGUAGE_NAMES, Settings, size_text
+from ..images.spec import R_PACKAGE_ADVICE
 from ..result import ErrorInfo, Status
 
 _SIGNS = {
@@ -78,6 +79,14 @@ def state_notice(ending: Ending, *, was_stopped: bool, killed_all: bool) -> str 
         why = "It did not stop when interrupted, so its processes were killed. " if killed_all else ""
         return f"{why}The session's {names} state is lost; the files are still there."
     return "The session's variables and files are kept." if was_stopped else None
+
+
+def advice(ending: Ending) -> list[str]:
+    if ending.error and re.search(
+        "there is no package called|unable to install packages", ending.error.message
+    ):
+        return [R_PACKAGE_ADVICE]
+    return []
 
 
 def with_limits(ending: Ending, hit: Counter[str], text: str, settings: Settings) -> tuple[Ending, list[str]]:

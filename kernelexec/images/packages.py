@@ -11,11 +11,8 @@ from pathlib import Path
 from ..errors import PackageError
 from .index import with_index, without_credentials
 from .program import GUEST_TARGET, Program, Runner, guest_command
+from .spec import R_PACKAGE_ADVICE
 from .store import Image, open_to_all, staged
-
-_R_ADVICE = (
-    "R packages cannot be installed with packages=: list them under `conda` in an image spec, as r-NAME."
-)
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ def _digest(entries: tuple[str, ...]) -> str:
 def open_packages(image: Image, requirements: tuple[str, ...], run: Runner) -> PackageSet:
     """The installed set for `requirements`. Lists that resolve alike share one."""
     if any(requirement.startswith("r-") for requirement in requirements):
-        raise PackageError(_R_ADVICE)
+        raise PackageError(R_PACKAGE_ADVICE)
     resolution = image.folder / "packages" / f"list-{_digest(requirements)}"
     try:
         with staged(resolution) as (draft, _):
@@ -56,5 +53,5 @@ def _uv(image: Image, run: Runner, step: str, requirements: tuple[str, ...], tar
     if code:
         raise PackageError(
             f"Cannot install {', '.join(requirements)}:\n{without_credentials(output[-4000:]).rstrip()}\n"
-            f"Only wheels are installed; source builds belong in an image spec. {_R_ADVICE}"
+            f"Only wheels are installed; source builds belong in an image spec. {R_PACKAGE_ADVICE}"
         )

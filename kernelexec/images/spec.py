@@ -15,6 +15,7 @@ from ..config import Entries, explain, read_toml
 from ..errors import InputError
 
 BUILT_IN = ("standard", "slim")
+R_PACKAGE_ADVICE = "R packages come through an image spec: list them there under `conda`, as r-NAME."
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside the package.
 _SPECS = next(

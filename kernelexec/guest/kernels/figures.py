@@ -126,14 +126,18 @@ def show_the_rest() -> None:
         _close_all(pyplot, asked=False)
 
 
+def _has_content(figure: Any) -> bool:
+    """More than empty axes and their labels."""
+    beside_axes = len(figure.get_children()) > 1 + len(figure.axes)
+    return beside_axes or any(
+        axes.has_data() or axes.texts or axes.tables or axes.artists for axes in figure.axes
+    )
+
+
 def _meant(figure: Any) -> Any:
     """With no screen, a script's figure is still there after show(). Here it was closed, so a blank one
     that pyplot has made in its place stands for it, and passes on its labels."""
-    if (
-        figure not in _implicit
-        or not _last_closed
-        or any(axes.has_data() or axes.texts or axes.tables for axes in figure.axes)
-    ):
+    if figure not in _implicit or not _last_closed or _has_content(figure):
         return figure
     for axes in figure.axes[:1]:
         labels = {"title": axes.get_title(), "xlabel": axes.get_xlabel(), "ylabel": axes.get_ylabel()}
