@@ -95,9 +95,9 @@ class Bubblewrap:
             await receive(self.control)
         except OSError:
             await in_thread(self._process.wait)
-            error = self.explain()
+            failure = self.explain()
             await self.close()
-            raise error from None
+            raise failure from None
         if settings.cgroups:
             with contextlib.suppress(OSError):
                 self._cgroups = CgroupTree(self._process.pid, Limits.of(settings))
