@@ -126,7 +126,9 @@ class LocalSession:
         stop.cancel()
         self._check_open()
         # A cell could hide that it had begun, so it is sent again only if a first run can have had no effect.
-        unseen = transcript.is_empty and not (self._wiring.tools or settings.has_network)
+        # In a container, that news passes through pid 1 and may have died with it.
+        reached_out = self._wiring.tools or settings.has_network
+        unseen = self.spares.site.runtime.forks and transcript.is_empty and not reached_out
         if last and unseen and not kernel.has_begun and run.ending.status == "crashed":
             raise NeverRanError("Cannot create a sandbox: its kernel was killed before the cell began.")
         if last and (run.was_stopped or not self._sandbox.files.are_few()):
