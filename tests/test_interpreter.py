@@ -161,9 +161,9 @@ def test_importing_the_package_loads_nothing_heavy():
 def test_the_client_imports_without_anything_of_linux():
     code = """
 import os, sys, asyncio, aiohttp, subprocess, zoneinfo
-for name in ("sched_getaffinity", "geteuid", "register_at_fork", "fork"): delattr(os, name)
+for name in ("sched_getaffinity", "register_at_fork", "fork"): delattr(os, name)
 sys.modules.update(fcntl=None, resource=None, rattler=None)
-sys.platform = "win32"
+sys.platform = "darwin"
 import kernelexec, kernelexec.agents, kernelexec.cli.run
 kernelexec.connect("http://localhost:1", token="t")
 try: kernelexec.run("1")

@@ -20,7 +20,7 @@ from .kernel import Kernel
 from .transcript import Transcript
 
 GRACE_SECONDS = 1.0
-_POSITION_SECONDS = 0.09
+_POSITION_SECONDS = 0.13
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,14 @@ async def drive(
             if not reply.done():
                 kernel.interrupt()
             own = _own_ending(await asyncio.shield(reply), kernel, cell)
+        late_line = (reply.result() or {}).get("line")
+        if (
+            run.ending.status == "timeout"
+            and not run.ending.line
+            and isinstance(late_line, int)
+            and late_line > 0
+        ):
+            run.ending = ending.timed_out(budget, cell.code, late_line)
         run.ending = replace(run.ending, lost=own.lost)
     except TimeoutError:
         run.killed_all = True

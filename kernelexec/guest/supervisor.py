@@ -65,7 +65,7 @@ def _connected() -> tuple[int, int]:
 
 def _read_position(position: int) -> str:
     text = b""
-    for _ in range(12):
+    for _ in range(22):
         time.sleep(0.005)
         earlier, text = text, os.pread(position, 1 << 14, 0)
         if text and text == earlier:

@@ -37,6 +37,7 @@ class Outcome:
     evalue: str = ""
     traceback: tuple[str, ...] = ()
     state_lost: bool = False
+    line: int | None = None  # Where it was interrupted, if that was not known in time for the position file.
 
 
 def _pack(value: Any) -> bytes:

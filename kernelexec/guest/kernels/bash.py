@@ -120,6 +120,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self.started()
         status = self._wait()
         self._interruptible = False
+        line = None
         if status and _STOPPED.exists():
             if line := _line_of(_STOPPED.read_text(errors="replace"), code):
                 self.write_position(path, line)
@@ -130,7 +131,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         saved = _STATE.exists() and _STATE.stat().st_size > 0
         if not saved:
             _STATE.unlink(missing_ok=True)
-        return Outcome(status, state_lost=not saved)
+        return Outcome(status, state_lost=not saved, line=line)
 
     def _wait(self) -> int:
         """Serve displays until the shell reports the cell's end, or exits."""
