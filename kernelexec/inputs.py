@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .config import MIB, size_text
-from .contract import Uploads
+from .contract import Uploads, content_of, size_of
 from .errors import InputError
 from .result import Input, check_name
 
@@ -82,13 +82,13 @@ def describe(uploads: Uploads) -> list[Input]:
     inputs = []
     room = 4 * MAX_EMBEDDED_BYTES
     for name, source in uploads.items():
-        size = source.stat().st_size if isinstance(source, Path) else len(source)
+        size = size_of(source)
         embedded = size <= min(MAX_EMBEDDED_BYTES, room)
         if isinstance(source, Path) and not embedded:
             with source.open("rb") as file:
                 inputs.append(Input(name, size, hashlib.file_digest(file, "sha256").hexdigest()))
         else:
-            data = source.read_bytes() if isinstance(source, Path) else source
+            data = content_of(source)
             inputs.append(Input(name, size, hashlib.sha256(data).hexdigest(), data if embedded else None))
             room -= size * embedded
     return inputs

@@ -5,12 +5,10 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
-import io
 import json
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -20,7 +18,7 @@ from pydantic_core import from_json, to_json
 from . import errors
 from .blocking import Interpreter
 from .config import Settings
-from .contract import Listener, Offer, Setup, Uploads, relay
+from .contract import Listener, Offer, Setup, Uploads, content_of, open_source, relay
 from .errors import InputError, KernelExecError, RemoteError
 from .interpreter import AsyncInterpreter
 from .result import Chunk, Result
@@ -53,10 +51,6 @@ def _error(body: Mapping[str, Any]) -> KernelExecError:
     kind = vars(errors).get(body["error"]["type"])
     known = isinstance(kind, type) and issubclass(kind, KernelExecError)
     return (kind if kind and known else RemoteError)(body["error"]["message"])
-
-
-def _content(source: bytes | Path) -> bytes:
-    return source.read_bytes() if isinstance(source, Path) else source
 
 
 class _Remote:
@@ -153,7 +147,8 @@ class _Remote:
         if setup.files:
             body["files"] = await in_thread(
                 lambda: {
-                    name: base64.b64encode(_content(source)).decode() for name, source in setup.files.items()
+                    name: base64.b64encode(content_of(source)).decode()
+                    for name, source in setup.files.items()
                 }
             )
         return await self.cell("/v1/run", body, listener, body.get("env"))
@@ -198,7 +193,7 @@ class _RemoteSession:
 
     async def upload(self, files: Uploads) -> None:
         for name, source in files.items():
-            with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as content:
+            with open_source(source) as content:
                 await self._remote.json("PUT", f"{self._path}/files/{quote(name)}", content)
 
     async def download(self, name: str) -> bytes:

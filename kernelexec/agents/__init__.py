@@ -1,6 +1,7 @@
 """The interpreter as a tool for a model, on any provider."""
 
-from .timeouts import TIMEOUT_MARKER, raise_for_timeout
+from .timeouts import raise_for_timeout
 from .tool import CodeTool
+from .wording import TIMEOUT_MARKER
 
 __all__ = ["TIMEOUT_MARKER", "CodeTool", "raise_for_timeout"]

@@ -10,8 +10,7 @@ from PIL import Image
 
 from ..config import size_text
 from ..result import Attachment, Result, Status
-from .timeouts import TIMEOUT_MARKER
-from .wording import safe_seconds
+from .wording import TIMEOUT_MARKER, safe_seconds
 
 # What every provider takes: 5 MB of base64, and 2,000 pixels a side.
 _LARGEST_IMAGE = 3_700_000

@@ -9,7 +9,7 @@ from anthropic.lib.tools import BetaAsyncBuiltinFunctionTool, BetaBuiltinFunctio
 from ..errors import CellTimeoutError
 from .answers import Answer
 from .providers import anthropic_blocks
-from .timeouts import TIMEOUT_MARKER
+from .wording import TIMEOUT_MARKER
 
 if TYPE_CHECKING:
     from .tool import CodeTool

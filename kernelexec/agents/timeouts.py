@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import CellTimeoutError
 from ..result import Result, Status
-
-TIMEOUT_MARKER = "detection_timeout"
+from .answers import Answer
+from .providers import as_data
+from .wording import TIMEOUT_MARKER
 
 
 def raise_for_timeout(result: Any) -> None:
@@ -20,9 +21,9 @@ def raise_for_timeout(result: Any) -> None:
         if result.status == Status.TIMEOUT:
             result.raise_for_status()
         return
-    if hasattr(result, "texts"):  # What CodeTool.run gives.
+    if isinstance(result, Answer):
         result = {"type": "tool_result", "content": [{"text": text} for text in result.texts]}
-    data = result.model_dump() if hasattr(result, "model_dump") else result
+    data = as_data(result)
     if isinstance(data, list | tuple):
         for item in data:
             raise_for_timeout(item)

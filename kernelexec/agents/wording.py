@@ -10,6 +10,7 @@ from ..contract import Offer
 from ..images.spec import load_spec, package_names
 
 TOOL_NAME = "code_interpreter"
+TIMEOUT_MARKER = "detection_timeout"
 _FILES_NAMED = 50
 _PLUMBING = ("r-base", "r-recommended", "r-repr", "r-irdisplay", "r-irkernel", "rpy2", "perl", "font")
 

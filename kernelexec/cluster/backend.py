@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config import Settings
-from ..contract import Listener, Offer, Setup, Uploads, relay
+from ..contract import Listener, Offer, Setup, Uploads, content_of, relay
 from ..errors import CapacityError, ClosedError, InputError, KernelExecError, RemoteError
 from ..local.backend import LocalBackend
 from ..result import Result
@@ -82,9 +82,7 @@ async def _loaded(files: Uploads) -> Uploads:
     """A path means nothing on another machine."""
     if not any(isinstance(source, Path) for source in files.values()):
         return files
-    return await in_thread(
-        lambda: {name: s.read_bytes() if isinstance(s, Path) else s for name, s in files.items()}
-    )
+    return await in_thread(lambda: {name: content_of(source) for name, source in files.items()})
 
 
 class ClusterBackend:

@@ -81,7 +81,7 @@ def serve(request: dict[str, Any], connection: socket.socket) -> None:
             if request["do"] == "scan":
                 answer(_scan(path, "", {}))
             elif request["do"] == "put":
-                _put(path, request.get("mode", 0o644), stream)  # type: ignore[arg-type]
+                _put(path, request["mode"], stream)  # type: ignore[arg-type]
                 answer({"": _stamp(path)})
             else:
                 with _readable(path):

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import errno
-import io
 from pathlib import Path
 
 from ..config import Settings, size_text
-from ..contract import Uploads
+from ..contract import Uploads, open_source, size_of
 from ..errors import InputError
 from .changes import Changes
 
 
 def check_room(uploads: Uploads, settings: Settings) -> None:
-    size = sum(
-        source.stat().st_size if isinstance(source, Path) else len(source) for source in uploads.values()
-    )
+    size = sum(map(size_of, uploads.values()))
     if size > min(settings.disk, settings.memory) or len(uploads) > settings.max_files:
         raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice(settings)}")
 
@@ -24,7 +21,7 @@ def put_all(files: Changes, uploads: Uploads, settings: Settings) -> None:
     check_room(uploads, settings)
     for name, source in uploads.items():
         try:
-            with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as content:
+            with open_source(source) as content:
                 is_program = isinstance(source, Path) and source.stat().st_mode & 0o100
                 files.put(f"work/{name}", content, 0o755 if is_program else 0o644)
         except OSError as error:
