@@ -175,3 +175,11 @@ def test_a_full_disk_fails_the_build_clearly_and_leaves_no_draft(cache):
     assert (done.stdout.split()[:3], "No space left" in done.stderr) == (["code", "125", "0"], True), (
         done.stderr
     )
+
+
+def test_a_lock_from_the_first_release_still_pins_its_packages(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/image-1", tmp_path, dirs_exist_ok=True)
+    stored = json.loads((tmp_path / "mine.linux-64.lock").read_text())["packages"]
+    assert read_lock(load_spec(str(tmp_path / "mine.toml"))) == stored
+    (tmp_path / "mine.toml").write_text('conda = ["ripgrep", "git"]')
+    assert read_lock(load_spec(str(tmp_path / "mine.toml"))) is None

@@ -7,13 +7,22 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from pathlib import Path
 
 from .home import FONT_LISTS
+
+
+def _install_font_fallbacks() -> None:
+    site_packages = Path(sysconfig.get_path("purelib"))
+    source = Path(__file__).with_name("site")
+    shutil.copytree(source, site_packages / "_sandbox_site", ignore=shutil.ignore_patterns("__pycache__"))
+    (site_packages / "sandbox-site.pth").write_text("import _sandbox_site.fonts as f; f.install()\n")
 
 
 def main() -> None:
     os.umask(0o022)
     os.makedirs(FONT_LISTS)
+    _install_font_fallbacks()
     # Some packages ship files that are not meant to compile, so failures are passed over.
     compileall.compile_dir(sysconfig.get_path("stdlib"), quiet=2, workers=0, rx=re.compile(r"/tests?/"))
     if shutil.which("fc-cache"):

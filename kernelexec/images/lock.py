@@ -41,7 +41,7 @@ def read_lock(spec: Spec) -> list[Package] | None:
     try:
         lock = json.loads(read_text(path))
         packages: list[Package] = lock["packages"]
-        return packages if lock["spec"] == spec.digest else None
+        return packages if lock["spec"] in (spec.digest, spec.first_digest) else None
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a lock ({error!r}). Delete it, or lock the spec again.") from None
 

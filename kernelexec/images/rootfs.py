@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from .locales import extract_locale
 from .program import LINKS, SANDBOX_USER
 
 _FILES = {
@@ -29,8 +30,22 @@ _MOUNT_POINTS = ("proc", "dev", "run", "tmp", "work", "home/user", "opt/kernelex
 _UNUSED = (
     "usr/fonts/NotoSansMonoCJK*", "usr/fonts/NotoSansCJK[hjkt]*", "usr/share/man", "usr/share/doc",
     "usr/share/info", "usr/man", "usr/__clobbers__", "usr/*/sysroot/usr/lib64/locale",
-    "usr/*/sysroot/usr/share",
+    "usr/*/sysroot/usr/share", "usr/fonts/*_WindowsCompatible.ttf", "usr/fonts/Noto*UI-VF.ttf",
 )  # fmt: skip
+_FONT_FOLDERS = {
+    "DejaVu*": "truetype/dejavu",
+    "NotoSansCJK*": "opentype/noto",
+    "Noto*": "truetype/noto",
+    "Ubuntu*": "truetype/ubuntu",
+    "*.ttf": "truetype",
+}
+# Debian's names for fonts that conda-forge has as variable ones.
+_FONT_NAMES = {
+    "opentype/noto/NotoSansCJK-Regular.ttc": "NotoSansCJKsc-VF.ttf",
+    "truetype/noto/NotoSans-Regular.ttf": "NotoSans-VF.ttf",
+    "truetype/noto/NotoSerif-Regular.ttf": "NotoSerif-VF.ttf",
+    "truetype/noto/NotoSansThai-Regular.ttf": "NotoSansThai-VF.ttf",
+}
 
 
 def complete(root: Path) -> None:
@@ -38,9 +53,9 @@ def complete(root: Path) -> None:
     sysroot = next(root.glob("usr/*-conda-linux-gnu/sysroot"))
     shutil.copytree(sysroot / "lib64", root / "usr/lib64", symlinks=True, dirs_exist_ok=True)
     shutil.copytree(sysroot / "usr/lib64/gconv", root / "usr/lib64/gconv")
-    # Scripts ask for en_US by habit, and fail if there is no such locale.
-    for locale in ("C.utf8", "en_US.utf8"):
-        shutil.copytree(sysroot / "usr/lib64/locale/C.utf8", root / "usr/lib/locale" / locale)
+    locales = sysroot / "usr/lib64/locale"
+    shutil.copytree(locales / "C.utf8", root / "usr/lib/locale/C.utf8")
+    extract_locale(locales / "locale-archive", "en_US.utf8", root / "usr/lib/locale/en_US.utf8")
     for tool in ("getconf", "getent", "iconv", "ldd", "locale"):
         if not (root / "usr/bin" / tool).exists():
             shutil.copy(sysroot / "usr/bin" / tool, root / "usr/bin")
@@ -56,3 +71,16 @@ def complete(root: Path) -> None:
         (root / name).mkdir(parents=True, exist_ok=True)
     for path in (path for pattern in _UNUSED for path in list(root.glob(pattern))):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+    _move_fonts(root)
+
+
+def _move_fonts(root: Path) -> None:
+    """To where Debian has them, which is where Pillow looks and what scripts name."""
+    for pattern, folder in _FONT_FOLDERS.items():
+        for font in list(root.glob(f"usr/fonts/{pattern}")):
+            (root / "usr/share/fonts" / folder).mkdir(parents=True, exist_ok=True)
+            font.rename(root / "usr/share/fonts" / folder / font.name)
+    for name, target in _FONT_NAMES.items():
+        link = root / "usr/share/fonts" / name
+        if (link.parent / target).exists() and not link.exists():
+            link.symlink_to(target)

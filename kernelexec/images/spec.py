@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..config import Entries, explain, read_toml
 from ..errors import InputError
+from .first_release import BUILT_IN_PACKAGES
 
 BUILT_IN = ("standard", "slim")
 R_PACKAGE_ADVICE = "R packages come through an image spec: list them there under `conda`, as r-NAME."
@@ -46,9 +47,27 @@ class Spec:
         return self.path.stem
 
     @property
+    def built_in_base(self) -> Spec:
+        """The nearest built-in spec, which may be this one."""
+        if self.base is None or self.path.parent == _SPECS.resolve():
+            return self
+        return self.base.built_in_base
+
+    @property
     def digest(self) -> str:
-        """Changes whenever solving the spec could give other packages."""
-        return hashlib.sha256(json.dumps([self.channel, sorted(self.conda)]).encode()).hexdigest()[:16]
+        """What a lock is valid for. A user's lock outlives a change to the built-in spec beneath it."""
+        base = self.built_in_base
+        return self._digest_over(self.conda if base is self else (f"extends {base.name}",))
+
+    @property
+    def first_digest(self) -> str:
+        """The digest in a lock of kernelexec 0.1, which covered the built-in packages of that release."""
+        return self._digest_over(BUILT_IN_PACKAGES.get(self.built_in_base.name, ()))
+
+    def _digest_over(self, base_entries: tuple[str, ...]) -> str:
+        own_entries = self.conda[len(self.built_in_base.conda) :]
+        content = json.dumps([self.channel, sorted(base_entries + own_entries)])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def package_name(requirement: str) -> str:

@@ -23,7 +23,7 @@ from .program import GUEST_SOURCE, GUEST_TARGET, Program, Runner, guest_command
 from .spec import Spec
 
 # Raise this when the same lock must give a different root file system.
-_RECIPE = 1
+_RECIPE = 2
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Image:
 
 
 def image_id(spec: Spec) -> str:
-    content = json.dumps([_RECIPE, conda_platform(), read_lock(spec) or spec.digest, spec.pip])
+    content = json.dumps([_RECIPE, conda_platform(), read_lock(spec) or [spec.channel, spec.conda], spec.pip])
     return f"{spec.name}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
 

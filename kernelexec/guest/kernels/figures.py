@@ -191,26 +191,6 @@ def adapt_pdf(module: Any) -> None:
     module.PdfPages.savefig = savefig
 
 
-def adapt_fonts(module: Any) -> None:
-    """Any font that is named falls back, without a word, to DejaVu and then to one with CJK glyphs."""
-    find = module.FontManager._find_fonts_by_props
-    fallbacks = [
-        font.fname
-        for family in ("DejaVu Sans", _CJK_FAMILY)
-        for font in [
-            font
-            for font in module.fontManager.ttflist
-            if font.name == family and font.style == "normal" and font.weight != 700
-        ][:1]
-    ]
-
-    def find_with_fallbacks(*arguments: Any, **options: Any) -> list[Any]:
-        return [*find(*arguments, **options), *fallbacks]
-
-    module.FontManager._find_fonts_by_props = find_with_fallbacks
-    logging.getLogger(module.__name__).addFilter(lambda record: "findfont" not in str(record.msg))
-
-
 def warm_up() -> None:
     pyplot = sys.modules["matplotlib.pyplot"]
     figure, axes = pyplot.subplots()

@@ -25,7 +25,6 @@ def _show_all_columns(pandas: Any) -> None:
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "pandas": _show_all_columns,
-    "matplotlib.font_manager": figures.adapt_fonts,
     "matplotlib.figure": figures.adapt_figure,
     "matplotlib.pyplot": figures.adapt_pyplot,
     "matplotlib.backends.backend_pdf": figures.adapt_pdf,
