@@ -13,20 +13,25 @@ from .config import Settings
 from .result import Chunk, Result
 from .tools import Toolbox
 
-# Checked names, with their content.
-Uploads = Mapping[str, bytes | Path]
+
+@dataclass(frozen=True)
+class Upload:
+    """A file on its way to a workspace. Its methods block."""
+
+    source: bytes | Path
+    executable: bool = False
+
+    def size(self) -> int:
+        return self.source.stat().st_size if isinstance(self.source, Path) else len(self.source)
+
+    def read(self) -> bytes:
+        return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+
+    def open(self) -> BinaryIO:
+        return self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
 
 
-def size_of(source: bytes | Path) -> int:
-    return source.stat().st_size if isinstance(source, Path) else len(source)
-
-
-def content_of(source: bytes | Path) -> bytes:
-    return source.read_bytes() if isinstance(source, Path) else source
-
-
-def open_source(source: bytes | Path) -> BinaryIO:
-    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+Uploads = Mapping[str, Upload]  # By their checked names.
 
 
 class Listener(Protocol):

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
+import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .config import MIB, size_text
-from .contract import Uploads, content_of, size_of
+from .contract import Upload, Uploads
 from .errors import InputError
-from .result import Input, check_name
+from .names import check_name
+from .result import Input
 
 MAX_CODE_BYTES = 8 * MIB
 MAX_EMBEDDED_BYTES = 5 * MIB
 # A string in a mapping is the file's text. A host file is named by a Path, or by being in a list.
-Files = Mapping[str, bytes | str | os.PathLike[str]] | Iterable[str | os.PathLike[str]]
+Files = Mapping[str, bytes | str | os.PathLike[str] | Upload] | Iterable[str | os.PathLike[str]]
 
 
 def check_code(code: object) -> str:
@@ -44,8 +47,8 @@ def _named(files: Any) -> Iterable[tuple[str, object]]:
     return [(path.name, path) for path in paths]
 
 
-def check_files(files: Files | None) -> dict[str, bytes | Path]:
-    checked: dict[str, bytes | Path] = {}
+def check_files(files: Files | None) -> dict[str, Upload]:
+    checked: dict[str, Upload] = {}
     for name, source in _named(files):
         for path, content in _expanded(check_name(name), source):
             if path in checked:
@@ -58,11 +61,13 @@ def check_files(files: Files | None) -> dict[str, bytes | Path]:
     return checked
 
 
-def _expanded(name: str, source: object) -> Iterable[tuple[str, bytes | Path]]:
+def _expanded(name: str, source: object) -> Iterable[tuple[str, Upload]]:
+    if isinstance(source, Upload):
+        return [(name, source)]
     if isinstance(source, str):
-        return [(name, source.encode(errors="replace"))]
+        return [(name, Upload(source.encode(errors="replace")))]
     if isinstance(source, bytes | bytearray | memoryview):
-        return [(name, bytes(source))]
+        return [(name, Upload(bytes(source)))]
     if not isinstance(source, os.PathLike):
         raise InputError(f"The file {name!r} must be bytes, text or a Path, not {type(source).__name__}.")
     path = Path(source).absolute()
@@ -71,24 +76,27 @@ def _expanded(name: str, source: object) -> Iterable[tuple[str, bytes | Path]]:
         inside = [file for file in sorted(path.rglob("*")) if not file.is_dir() or file.is_symlink()]
         if odd := next((file for file in inside if file.is_symlink() or not file.is_file()), None):
             raise InputError(f"{odd} is not a regular file. Name the files that you want one by one.")
-        return [(check_name(f"{name}/{file.relative_to(path)}"), file) for file in inside]
+        return [(check_name(f"{name}/{file.relative_to(path)}"), _host_file(file)) for file in inside]
     if not path.is_file() or not os.access(path, os.R_OK):
         raise InputError(f"Cannot read {source}: it is missing, closed to this user, or not a regular file.")
-    return [(name, path)]
+    return [(name, _host_file(path))]
+
+
+def _host_file(path: Path) -> Upload:
+    return Upload(path, executable=bool(path.stat().st_mode & stat.S_IXUSR))
 
 
 def describe(uploads: Uploads) -> list[Input]:
     """What a notebook needs to know of the files. This blocks."""
     inputs = []
     room = 4 * MAX_EMBEDDED_BYTES
-    for name, source in uploads.items():
-        size = size_of(source)
-        embedded = size <= min(MAX_EMBEDDED_BYTES, room)
-        if isinstance(source, Path) and not embedded:
-            with source.open("rb") as file:
-                inputs.append(Input(name, size, hashlib.file_digest(file, "sha256").hexdigest()))
-        else:
-            data = content_of(source)
-            inputs.append(Input(name, size, hashlib.sha256(data).hexdigest(), data if embedded else None))
-            room -= size * embedded
+    for name, upload in uploads.items():
+        size = upload.size()
+        data = None
+        if size <= min(MAX_EMBEDDED_BYTES, room):
+            data = upload.read()
+            room -= size
+        with upload.open() if data is None else io.BytesIO(data) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        inputs.append(Input(name, size, digest, data, upload.executable))
     return inputs

@@ -18,7 +18,7 @@ from pydantic_core import from_json, to_json
 from . import errors
 from .blocking import Interpreter
 from .config import Settings
-from .contract import Listener, Offer, Setup, Uploads, content_of, open_source, relay
+from .contract import Listener, Offer, Setup, Uploads, relay
 from .errors import InputError, KernelExecError, RemoteError
 from .interpreter import AsyncInterpreter
 from .result import Chunk, Result
@@ -147,10 +147,12 @@ class _Remote:
         if setup.files:
             body["files"] = await in_thread(
                 lambda: {
-                    name: base64.b64encode(content_of(source)).decode()
-                    for name, source in setup.files.items()
+                    name: base64.b64encode(upload.read()).decode() for name, upload in setup.files.items()
                 }
             )
+        programs = [name for name, upload in setup.files.items() if upload.executable]
+        if programs:
+            body["executable"] = programs
         return await self.cell("/v1/run", body, listener, body.get("env"))
 
     async def open(self, setup: Setup) -> _RemoteSession:
@@ -192,9 +194,10 @@ class _RemoteSession:
         )
 
     async def upload(self, files: Uploads) -> None:
-        for name, source in files.items():
-            with open_source(source) as content:
-                await self._remote.json("PUT", f"{self._path}/files/{quote(name)}", content)
+        for name, upload in files.items():
+            query = "?executable=true" if upload.executable else ""
+            with upload.open() as content:
+                await self._remote.json("PUT", f"{self._path}/files/{quote(name)}{query}", content)
 
     async def download(self, name: str) -> bytes:
         async with self._remote.request("GET", f"{self._path}/files/{quote(name)}") as response:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import html
 import itertools
 import os
 from dataclasses import asdict, dataclass, field
@@ -10,7 +11,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
-from .errors import CellError, CellTimeoutError, InputError
+from .errors import CellError, CellTimeoutError
+from .names import check_name, portable_part
 
 # An nbformat output.
 Output = dict[str, Any]
@@ -58,22 +60,6 @@ class Chunk(str):
         return chunk
 
 
-def check_name(name: object) -> str:
-    """Return `name` as a plain path below the workspace, or refuse it."""
-    text = os.fspath(name) if isinstance(name, os.PathLike) else name
-    if isinstance(text, str):
-        text = text.removeprefix("/work/") if text.startswith("/work/") else text.removeprefix("/mnt/data/")
-        parts = [part for part in text.split("/") if part != "."]
-        fits = len(text) <= 1024 and all(len(part.encode(errors="replace")) <= 255 for part in parts)
-        plain = "\0" not in text and text.encode(errors="replace").decode() == text
-        if parts and fits and plain and not {"", ".."}.intersection(parts):
-            return "/".join(parts)
-    raise InputError(
-        f"{name!r:.200} is not a file name in the workspace. Use a relative path such as 'data/in.csv', "
-        "without '..', of at most 255 bytes a part and 1,024 characters in all."
-    )
-
-
 @dataclass(frozen=True)
 class Attachment:
     """A displayed picture, or a file that the cell made or changed."""
@@ -81,10 +67,14 @@ class Attachment:
     name: str
     mime_type: str
     data: bytes = field(repr=False)
+    executable: bool = field(default=False, repr=False)
 
     def save(self, folder: str | os.PathLike[str] = ".") -> Path:
-        """Write into `folder` and return the path. A name that is taken gets a number."""
-        *parents, name = check_name(self.name).split("/")
+        """Write into `folder` and return the path. A name that is taken gets a number.
+
+        Whatever some system would misread in the name, such as a backslash or a colon, becomes `_`.
+        """
+        *parents, name = map(portable_part, check_name(self.name).split("/"))
         parent = Path(folder)
         parent.mkdir(parents=True, exist_ok=True)
         for part in parents:
@@ -96,12 +86,19 @@ class Attachment:
             )
             parent.mkdir(exist_ok=True)
         path = next(path for path in _numbered(parent / name) if not os.path.lexists(path))
-        with path.open("xb") as file:
+        mode = 0o777 if self.executable else 0o666
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(self.data)
         return path
 
-    def to_dict(self) -> dict[str, str]:
-        return {"name": self.name, "mime_type": self.mime_type, "data": base64.b64encode(self.data).decode()}
+    def to_dict(self) -> dict[str, Any]:
+        entry = {"name": self.name, "mime_type": self.mime_type, "data": base64.b64encode(self.data).decode()}
+        return {**entry, "executable": True} if self.executable else entry
+
+    @classmethod
+    def from_dict(cls, entry: dict[str, Any]) -> Self:
+        data = base64.b64decode(entry["data"])
+        return cls(entry["name"], entry["mime_type"], data, entry.get("executable", False))
 
 
 def _numbered(path: Path) -> itertools.chain[Path]:
@@ -118,6 +115,7 @@ class Input:
     size: int
     sha256: str
     data: bytes | None = field(default=None, repr=False)
+    executable: bool = False
 
 
 @dataclass
@@ -146,6 +144,20 @@ class Result:
     @property
     def images(self) -> list[Attachment]:
         return [attachment for attachment in self.attachments if attachment.mime_type.startswith("image/")]
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """For the caller's own notebook. None of the cell's HTML goes there, as it is not to be trusted."""
+        text = self.output or f"[{self.status.value}]"
+        pictures = [(image.mime_type, base64.b64encode(image.data).decode()) for image in self.images]
+        files = [repr(item.name) for item in self.attachments if item.name not in text]
+        if files:
+            text = f"{text.rstrip()}\n[Attachments: {', '.join(files)}]"
+        # In an <img>, the scripts of an SVG do not run.
+        tags = [f'<img src="data:{html.escape(kind)};base64,{data}">' for kind, data in pictures]
+        bundle = {"text/plain": text, "text/html": "".join([f"<pre>{html.escape(text)}</pre>", *tags])}
+        # For viewers that show no HTML.
+        bundle.update([(kind, data) for kind, data in pictures if kind in ("image/png", "image/jpeg")][:1])
+        return bundle
 
     def raise_for_status(self) -> Self:
         if self.status == Status.OK:
@@ -176,10 +188,7 @@ class Result:
             status=Status(details["status"]),
             error=ErrorInfo(**details["error"]) if details["error"] else None,
             tool_calls=[ToolCall(**call) for call in details["tool_calls"]],
-            attachments=[
-                Attachment(item["name"], item["mime_type"], base64.b64decode(item["data"]))
-                for item in data["attachments"]
-            ],
+            attachments=[Attachment.from_dict(entry) for entry in data["attachments"]],
             **{name: details[name] for name in _PLAIN_DETAILS},
         )
 

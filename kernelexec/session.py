@@ -13,7 +13,8 @@ from .delivery import Caller, Job, OnOutput, close_with
 from .errors import ClosedError, InputError
 from .export.history import History
 from .inputs import Files, check_code, check_files, describe
-from .result import Input, Result, check_name
+from .names import check_name
+from .result import Input, Result
 from .threads import in_thread, off_loop
 
 _T = TypeVar("_T")

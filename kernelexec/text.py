@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 _COLOUR = r"\x1b\[[0-9;:]{0,64}m"
 # Escape sequences, then every control character but tab, line feed, backspace and carriage return.
@@ -78,16 +76,3 @@ class TerminalFilter:
 
 def is_picture(mime_type: str) -> bool:
     return mime_type.startswith("image/")
-
-
-def display_text(data: Mapping[str, Any]) -> str:
-    """What stands for a display among text."""
-    if any(map(is_picture, data)):
-        return "[image]\n"
-    text = data.get("text/plain", "")
-    # IPython's own text for HTML, Markdown and the like says only that it is an object.
-    if not text or text.startswith("<IPython.core.display."):
-        forms = (data.get(kind) for kind in ("text/markdown", "text/latex", "text/html", "application/json"))
-        text = next((str(form) for form in forms if form is not None), text or f"[{', '.join(data)}]")
-        text = re.sub(r"(?is)<(script|style)\b.*?(?:</\1>|\Z)", "", text) if "text/html" in data else text
-    return f"{text}\n"

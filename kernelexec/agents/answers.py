@@ -3,82 +3,114 @@
 from __future__ import annotations
 
 import base64
-import io
 from dataclasses import dataclass, field
 
-from PIL import Image
-
 from ..config import size_text
+from ..names import by_importance
 from ..result import Attachment, Result, Status
+from ..text import clip
+from .pictures import fitted
 from .wording import TIMEOUT_MARKER, safe_seconds
 
-# What every provider takes: 5 MB of base64, and 2,000 pixels a side.
-_LARGEST_IMAGE = 3_700_000
-_LONGEST_SIDE = 2000
 _MOST_IMAGES = 20
-_MOST_IMAGE_BYTES = 12_000_000
-_MOST_PIXELS = 80_000_000
+_LARGEST_IMAGE = 3_700_000  # Which is the 5 MB of base64 that every provider takes.
 _FILES_NAMED = 50
+_LONGEST_NAME_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the receiver of an answer can take."""
+
+    image_bytes: int = 12_000_000
+    text_chars: int | None = None
+    images_with_errors: bool = True
+
+
+LIMITS = {
+    "openai": Limits(),
+    "openai-chat": Limits(),
+    # An error with an image is refused, and so is every later request of that conversation.
+    "anthropic": Limits(images_with_errors=False),
+    # Hosts pass the result on to Anthropic, and Claude Desktop takes 1 MB. Base64 adds a third to the
+    # pictures, and a character may take six bytes of JSON.
+    "mcp": Limits(image_bytes=500_000, text_chars=36_000, images_with_errors=False),
+}
 
 
 @dataclass
 class Answer:
+    """What to tell a model of its call.
+
+    Attributes:
+        texts: The text blocks, in order.
+        is_error: Whether the cell failed, or did not run.
+        images: The pictures to show, each as its MIME type and base64.
+        result: The cell's `Result`, with all its attachments. None if no cell ran.
+    """
+
     texts: list[str]
     is_error: bool = False
-    images: list[tuple[str, str]] = field(default_factory=list)  # MIME type and base64.
+    images: list[tuple[str, str]] = field(default_factory=list)
+    result: Result | None = field(default=None, repr=False)
 
 
-def fitted(picture: Attachment) -> tuple[str, bytes] | None:
-    """The picture within the limits. None if it is broken, as a provider would refuse the whole request."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(picture.data), formats=("PNG", "JPEG", "GIF", "WEBP"))
-        if image.width * image.height > _MOST_PIXELS:
-            return None
-        image.load()
-        if (
-            max(image.size) <= _LONGEST_SIDE
-            and len(picture.data) <= _LARGEST_IMAGE
-            and not getattr(image, "is_animated", False)
-        ):
-            return Image.MIME[image.format or ""], picture.data
-        if image.mode.startswith("I"):  # 16 bits a pixel, which a plain conversion would clip to white.
-            image = image.point(lambda value: value / 256)
-        image = image.convert("RGBA")
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    except Exception:  # Pillow raises many kinds of error for bad data.
-        return None
-    for kind, quality in (("png", 0), ("jpeg", 85), ("jpeg", 40)):
-        image.save(file := io.BytesIO(), kind, quality=quality, compress_level=3)
-        if file.tell() <= _LARGEST_IMAGE:
-            return f"image/{kind}", file.getvalue()
-    return None
-
-
-def answer(result: Result, budget: float, *, session: bool) -> Answer:
+def answer(result: Result, budget: float, limits: Limits, *, session: bool) -> Answer:
     """This blocks while pictures are scaled."""
+    is_error = result.status != Status.OK
+    may_show = limits.images_with_errors or not is_error
+    pictures = _fit_pictures(result.images, limits.image_bytes) if may_show else {}
     text = result.output or "[The cell ran, and printed nothing.]"
-    images: list[tuple[str, str]] = []
-    named, room = [], _MOST_IMAGE_BYTES
-    for attachment in result.attachments:
-        is_picture = attachment.mime_type.startswith("image/")
-        picture = fitted(attachment) if is_picture and len(images) < _MOST_IMAGES and room > 0 else None
-        if picture:
-            room -= len(picture[1])
-            images.append((picture[0], base64.b64encode(picture[1]).decode()))
-        if not picture or attachment.name not in text:
-            shown = "" if not is_picture else ", shown below" if picture else ", not shown"
-            named.append(f"{attachment.name!r} ({size_text(len(attachment.data))}{shown})")
-    if named:
-        more = f" and {len(named) - _FILES_NAMED:,} more" if len(named) > _FILES_NAMED else ""
-        text = f"{text.rstrip()}\n[Files: {', '.join(named[:_FILES_NAMED])}{more}]"
+    listing = _file_listing(result, set(pictures))
+    if listing:
+        text = f"{text.rstrip()}\n{listing}"
+    if result.images and not may_show:
+        text += "\n[Pictures cannot be shown with an error. The user has them; draw them again to see them.]"
+    if limits.text_chars:
+        text = clip(text, limits.text_chars)
+
     if result.status == Status.TIMEOUT:
         state = "" if session else "No variable or file is kept for the next call. "
-        advice = f"{state}Split the work into cells of under {safe_seconds(budget)} seconds each, or make it faster."
-        return Answer([TIMEOUT_MARKER, f"{text.rstrip()}\n{advice}"], True, images)
-    if text.strip() in (
-        "",
-        TIMEOUT_MARKER,
-    ):  # Providers refuse a blank block, and a cell must not pass for a timeout.
-        text = f"[The cell printed {text!r}.]"
-    return Answer([text], result.status != Status.OK, images)
+        advice = f"Split the work into cells of under {safe_seconds(budget)} seconds each, or make it faster."
+        texts = [TIMEOUT_MARKER, f"{text.rstrip()}\n{state}{advice}"]
+    elif text.strip() in ("", TIMEOUT_MARKER):
+        # Providers refuse a blank block, and a cell must not pass for a timeout.
+        texts = [f"[The cell printed {text!r}.]"]
+    else:
+        texts = [text]
+    images = [(mime_type, base64.b64encode(data).decode()) for mime_type, data in pictures.values()]
+    return Answer(texts, is_error, images, result)
+
+
+def _fit_pictures(candidates: list[Attachment], room: int) -> dict[str, tuple[str, bytes]]:
+    pictures: dict[str, tuple[str, bytes]] = {}
+    for index, candidate in enumerate(candidates):
+        slots = _MOST_IMAGES - len(pictures)
+        if slots == 0:
+            break
+        # Each may take what the later ones, at their fair share or their own size, do not need.
+        later = candidates[index + 1 : index + slots]
+        share = room // (len(later) + 1)
+        reserved = sum(min(share, len(other.data)) for other in later)
+        picture = fitted(candidate.data, min(_LARGEST_IMAGE, room - reserved))
+        if picture:
+            pictures[candidate.name] = picture
+            room -= len(picture[1])
+    return pictures
+
+
+def _file_listing(result: Result, shown: set[str]) -> str:
+    """Names the attachments, but for the pictures that the model sees and whose names it has read."""
+    images = {image.name for image in result.images}
+    sizes = {
+        attachment.name: len(attachment.data)
+        for attachment in result.attachments
+        if attachment.name not in shown or attachment.name not in result.output
+    }
+    chosen = set(by_importance(sizes)[:_FILES_NAMED])
+    entries = []
+    for name in filter(chosen.__contains__, sizes):
+        remark = ", shown below" if name in shown else ", not shown" if name in images else ""
+        entries.append(f"{name[-_LONGEST_NAME_SHOWN:]!r} ({size_text(sizes[name])}{remark})")
+    more = f" and {len(sizes) - len(chosen):,} more" if len(sizes) > len(chosen) else ""
+    return f"[Files: {', '.join(entries)}{more}]" if entries else ""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from mcp import types
 from mcp.server import Server, ServerRequestContext
@@ -27,23 +27,28 @@ _BY_HANDLE = {"type": "object", "properties": {"session": _HANDLE}, "required": 
 _BUILD_PATIENCE = 20
 
 
+class Outlet(Protocol):
+    """Gets files to the user. Each method says, for the model, where they went."""
+
+    async def hand_over_notebook(self, handle: str, session: AsyncSession) -> str: ...
+
+    async def hand_over_files(self, result: Result, context: ServerRequestContext[Any]) -> str | None: ...
+
+
 class McpTools:
     def __init__(
         self,
         box: AsyncInterpreter,
         handles: Handles | None,
-        export: Callable[[str, AsyncSession], Awaitable[str]],
-        on_result: Callable[[Result], str | None],
+        outlet: Outlet,
+        handlers: Mapping[str, Any],
         **options: Any,
     ) -> None:
-        """`export` and `on_result` say, for the model, where a notebook or a result's files went."""
-        self._box, self._handles, self._export, self._on_result, self._options = (
-            box,
-            handles,
-            export,
-            on_result,
-            options,
-        )
+        """`handlers` are further keywords for MCP's `Server`, and `options` for each call or session."""
+        self._box = box
+        self._handles = handles
+        self._outlet = outlet
+        self._options = options
         self._warming: asyncio.Task[None] | None = None
         self._described = self._tool(box)
         self.server: Server[Any] = Server(
@@ -52,6 +57,7 @@ class McpTools:
             instructions=self._described.instructions(),
             on_list_tools=self._list,
             on_call_tool=self._call,
+            **handlers,
         )
 
     def _tool(self, target: AsyncInterpreter | AsyncSession) -> CodeTool:
@@ -122,9 +128,7 @@ class McpTools:
                 )
             done.pop().result()
             news[0] = "Running"
-            answer = await self._answer(
-                params.name, dict(params.arguments or {}), str(context.request_id), hear
-            )
+            answer = await self._answer(params.name, dict(params.arguments or {}), context, hear)
         except KernelExecError as error:
             answer = Answer([str(error)], True)
         finally:
@@ -134,12 +138,18 @@ class McpTools:
         return types.CallToolResult(content=[*texts, *images], is_error=answer.is_error)
 
     async def _answer(
-        self, name: str, arguments: dict[str, Any], turn_id: str, hear: Callable[[Chunk], None]
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        context: ServerRequestContext[Any],
+        hear: Callable[[Chunk], None],
     ) -> Answer:
         async def run(target: AsyncInterpreter | AsyncSession) -> Answer:
-            tool = self._tool(target)
-            answer: Answer = await tool.run(arguments, turn_id=turn_id, on_output=hear)
-            if tool.last_result and (note := self._on_result(tool.last_result)):
+            answer: Answer = await self._tool(target).run(
+                arguments, provider="mcp", turn_id=str(context.request_id), on_output=hear
+            )
+            note = await self._outlet.hand_over_files(answer.result, context) if answer.result else None
+            if note:
                 answer.texts.append(note)
             return answer
 
@@ -160,7 +170,7 @@ class McpTools:
                 await self._handles.close(handle)
                 return Answer(["The session is closed."])
             return (
-                Answer([await self._export(handle, session)])
+                Answer([await self._outlet.hand_over_notebook(handle, session)])
                 if name == "export_notebook"
                 else await run(session)
             )

@@ -12,6 +12,7 @@ from .answers import Answer
 from .wording import TOOL_NAME, parameters
 
 Provider = Literal["anthropic", "openai", "openai-chat"]
+_LONGEST_AZURE_DESCRIPTION = 1024
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,23 @@ class Call:
     arguments: object
 
 
+def _split_lines(text: str, limit: int) -> tuple[str, str]:
+    """The whole lines that fit in `limit` characters, and the others."""
+    if len(text) <= limit:
+        return text, ""
+    end = text.rindex("\n", 0, limit + 1)
+    return text[:end], text[end + 1 :]
+
+
 def definition(provider: str, description: str, offer: Offer) -> dict[str, Any]:
-    common = {"name": TOOL_NAME, "description": description}
-    function = {**common, "parameters": parameters(offer, strict=True), "strict": True}
+    # What does not fit in the description goes with the `code` argument, which has no such limit.
+    head, rest = _split_lines(description, _LONGEST_AZURE_DESCRIPTION)
+    strict_parameters = parameters(offer, strict=True)
+    if rest:
+        strict_parameters["properties"]["code"]["description"] += f"\n{rest}"
+    function = {"name": TOOL_NAME, "description": head, "parameters": strict_parameters, "strict": True}
     shapes: dict[str, dict[str, Any]] = {
-        "anthropic": {**common, "input_schema": parameters(offer)},
+        "anthropic": {"name": TOOL_NAME, "description": description, "input_schema": parameters(offer)},
         "openai": {"type": "function", **function},
         "openai-chat": {"type": "function", "function": function},
     }

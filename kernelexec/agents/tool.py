@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Literal
 
 from ..blocking import Interpreter, Session, finish
@@ -17,7 +18,7 @@ from ..result import Result, Status
 from ..session import AsyncSession
 from ..threads import off_loop
 from . import providers, wording
-from .answers import Answer, answer
+from .answers import LIMITS, Answer, answer
 
 _log = logging.getLogger("kernelexec.agents")
 
@@ -26,7 +27,8 @@ class CodeTool:
     """Over an async interpreter or session, `handle`, `handle_all` and `run` are awaited.
 
     `on_timeout="retry"` lets the model try again `max_retries` times in a row, and then raises
-    CellTimeoutError; `"raise"` raises it at once. `options` go to each `run` of an interpreter.
+    CellTimeoutError; `"raise"` raises it at once. `on_result` is given each cell's `Result`.
+    `options` go to each `run` of an interpreter.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class CodeTool:
         on_timeout: Literal["retry", "raise"] = "retry",
         max_retries: int | None = 2,
         max_calls: int | None = None,
+        on_result: Callable[[Result], object] | None = None,
         **options: Any,
     ) -> None:
         self._core = target.core if isinstance(target, Interpreter | Session) else target
@@ -51,6 +54,7 @@ class CodeTool:
         if "files" in options:
             options["files"] = check_files(options["files"])
         self._options, self._max_calls = options, max_calls
+        self._on_result = on_result
         self._max_retries = 0 if on_timeout == "raise" else max_retries
         asked = {name: value for name, value in options.items() if name not in ("files", "on_tool_call")}
         self.offer = self._core.offer_now(**asked)
@@ -98,9 +102,18 @@ class CodeTool:
 
         return self._deliver(work())
 
-    def run(self, arguments: object, *, turn_id: str | None = None, on_output: OnOutput | None = None) -> Any:
-        """For other frameworks: an `Answer`, with `texts`, `images` and `is_error`, for a model's arguments."""
-        return self._deliver(self._answer(arguments, turn_id, on_output))
+    def run(
+        self,
+        arguments: object,
+        *,
+        provider: Literal["anthropic", "openai", "openai-chat", "mcp"] = "anthropic",
+        turn_id: str | None = None,
+        on_output: OnOutput | None = None,
+    ) -> Any:
+        """For other frameworks: the `Answer` to a model's arguments, within the limits of `provider`."""
+        if provider not in LIMITS:
+            raise InputError(f"{provider!r} is not a provider. Use {', '.join(map(repr, LIMITS))}.")
+        return self._deliver(self._answer(arguments, provider, turn_id, on_output))
 
     def for_runner(self) -> Any:
         """This tool, for the `tools` of Anthropic's `tool_runner`."""
@@ -116,9 +129,13 @@ class CodeTool:
             return providers.shaped(
                 call, Answer([f"There is no tool {call.name!r} here. Call {wording.TOOL_NAME}."], True)
             )
-        return providers.shaped(call, await self._answer(call.arguments, turn_id or call.id, None))
+        return providers.shaped(
+            call, await self._answer(call.arguments, call.provider, turn_id or call.id, None)
+        )
 
-    async def _answer(self, arguments: object, turn_id: str | None, on_output: OnOutput | None) -> Answer:
+    async def _answer(
+        self, arguments: object, provider: str, turn_id: str | None, on_output: OnOutput | None
+    ) -> Answer:
         self._calls += 1
         if self._max_calls is not None and self._calls > self._max_calls:
             spent = f"The limit of {self._max_calls} calls to {wording.TOOL_NAME} is spent, and this cell did not run."
@@ -130,6 +147,8 @@ class CodeTool:
             return Answer([f"Nothing ran. {error} {usage}"], True)
         options: dict[str, Any] = self._options | {"language": language}
         result = self.last_result = await self._core.run(code, **options, on_output=on_output)
+        if self._on_result:
+            self._on_result(result)
         budget = self.offer.settings.budget(session=self._in_session)
         self._timeouts = self._timeouts + 1 if result.status == Status.TIMEOUT else 0
         if self._timeouts:
@@ -145,9 +164,8 @@ class CodeTool:
                 raise CellTimeoutError(
                     f"{result.output[-2000:].rstrip()}\n(Timeouts in a row: {count}; turn {turn_id}.)", result
                 )
-        if not result.images:
-            return answer(result, budget, session=self._in_session)
-        return await self._core.caller.do(off_loop(lambda: answer(result, budget, session=self._in_session)))
+        make_answer = functools.partial(answer, result, budget, LIMITS[provider], session=self._in_session)
+        return await self._core.caller.do(off_loop(make_answer)) if result.images else make_answer()
 
     def _read(self, arguments: object) -> tuple[str, str]:
         if isinstance(arguments, str):

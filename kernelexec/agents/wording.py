@@ -65,7 +65,7 @@ def describe(offer: Offer, files: Sequence[str], *, session: bool) -> str:
     if offer.tools:
         lines.append(
             "The code can call the tools below; you see a result only if the code prints it. "
-            "Python: `await name(arg=1)`, "
+            "Python: `name(arg=1)`, or in async code `await name(arg=1)`, "
             "side by side with asyncio.gather. R: `name(arg = 1)`. Bash: `name '{\"arg\": 1}'` prints JSON."
         )
         lines += [f"- {tool}" for tool in offer.tools]

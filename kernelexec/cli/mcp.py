@@ -11,9 +11,12 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from ..interpreter import AsyncInterpreter
+from ..names import by_importance
 from ..result import Result
 from ..session import AsyncSession
 from . import options
+
+_PATHS_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +35,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
 
 
+class _FolderOutlet:
+    """Over stdio the user is on this machine, so files are saved in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    async def hand_over_notebook(self, handle: str, session: AsyncSession) -> str:
+        return f"Saved {await session.save_notebook(self._folder / f'session-{secrets.token_hex(4)}.ipynb')}"
+
+    async def hand_over_files(self, result: Result, context: object) -> str | None:
+        try:
+            paths = {file.name: str(file.save(self._folder)) for file in result.attachments}
+        except OSError as error:
+            return f"[The files could not be saved for the user: {error}]"
+        names = by_importance({file.name: len(file.data) for file in result.attachments})
+        shown = ", ".join(repr(paths[name]) for name in names[:_PATHS_SHOWN])
+        more = f" and {len(names) - _PATHS_SHOWN:,} more" if len(names) > _PATHS_SHOWN else ""
+        return f"[Saved for the user: {shown}{more}]" if names else None
+
+
 async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
     from mcp.server.stdio import stdio_server
 
@@ -40,22 +63,12 @@ async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
 
     folder = (arguments.out or user_data_path("kernelexec") / time.strftime("%Y%m%d-%H%M%S")).absolute()
 
-    async def export(_handle: str, session: AsyncSession) -> str:
-        return f"Saved {await session.save_notebook(folder / f'session-{secrets.token_hex(4)}.ipynb')}"
-
-    def save_files(result: Result) -> str | None:
-        try:
-            paths = [str(attachment.save(folder)) for attachment in result.attachments]
-        except OSError as error:
-            return f"[The files could not be saved for the user: {error}]"
-        return f"[Saved for the user: {', '.join(map(repr, paths[:20]))}]" if paths else None
-
     handles = Handles() if arguments.sessions else None
     tools = McpTools(
         box,
         handles,
-        export,
-        save_files,
+        _FolderOutlet(folder),
+        {},
         files=options.given_files(arguments),
         tools=options.given_tools(arguments),
     )

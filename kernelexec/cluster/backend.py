@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config import Settings
-from ..contract import Listener, Offer, Setup, Uploads, content_of, relay
+from ..contract import Listener, Offer, Setup, Upload, Uploads, relay
 from ..errors import CapacityError, ClosedError, InputError, KernelExecError, RemoteError
 from ..local.backend import LocalBackend
 from ..result import Result
@@ -80,9 +80,11 @@ class _Member:
 
 async def _loaded(files: Uploads) -> Uploads:
     """A path means nothing on another machine."""
-    if not any(isinstance(source, Path) for source in files.values()):
+    if not any(isinstance(upload.source, Path) for upload in files.values()):
         return files
-    return await in_thread(lambda: {name: content_of(source) for name, source in files.items()})
+    return await in_thread(
+        lambda: {name: Upload(upload.read(), upload.executable) for name, upload in files.items()}
+    )
 
 
 class ClusterBackend:

@@ -1,155 +1,197 @@
-"""A cell's attachments: the pictures that it displayed, and the files that it made or changed."""
+"""A cell's attachments: the media that it displayed, and the files that it made or changed."""
 
 from __future__ import annotations
 
-import base64
-import binascii
-import contextlib
-import functools
-import mimetypes
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 
 from ..config import Settings, size_text
 from ..errors import InputError
-from ..result import Attachment, Output, check_name
+from ..names import by_importance, check_name, free_name, is_cell_file, is_hidden, readable_names
+from ..result import Attachment, Output
 from ..sandbox.runtime import Files, Stamp
+from . import mime_types
+from .displays import Media, Part, display_parts
 
-_PICTURES = {
-    "image/png": "png",
-    "image/jpeg": "jpg",
-    "image/gif": "gif",
-    "image/webp": "webp",
-    "image/svg+xml": "svg",
-}
-_PLOT_FILE = re.compile(r"(?i).*\.(png|jpe?g|gif|webp|svg|pdf)", re.DOTALL)
-# Where a display's other forms are ignored, a plotly figure is kept as a page.
-_PLOTLY = "application/vnd.plotly.v1+json"
+WORKSPACE = "work/"
+# Where else a cell can leave files. Plots there are attached, and the rest are named.
+_OTHER_FOLDERS = ("tmp", "home/user")
+_PLOT_FILE = re.compile(r"(?is).*\.(png|jpe?g|gif|webp|svg|pdf)")
+# The names that Python's tempfile, mktemp and R make up, when they are given no ending.
+_SCRATCH_FILE = re.compile(r"(?s).*/(tmp\w{8}|tmp\.\w{10}|file[0-9a-f]+|libloc_\w+\.rds)")
 _NAMES_SHOWN = 10
 
 
-@functools.cache
-def _types() -> dict[str, str]:
-    # Python's own table, so that the answer does not depend on the host's /etc/mime.types.
-    office = "application/vnd.openxmlformats-officedocument"
-    return mimetypes.MimeTypes().types_map[True] | {
-        ".webp": "image/webp", ".md": "text/markdown", ".parquet": "application/vnd.apache.parquet",
-        ".xlsx": f"{office}.spreadsheetml.sheet", ".docx": f"{office}.wordprocessingml.document",
-        ".gz": "application/gzip", ".jsonl": "application/jsonl", ".r": "text/plain", ".log": "text/plain",
-    }  # fmt: skip
+def scan_workspace(files: Files) -> dict[str, Stamp]:
+    """The user's files, by their names in the workspace."""
+    return {name: stamp for name, stamp in files.scan("work", hidden=True).items() if not is_cell_file(name)}
 
 
-def _mime_type(name: str, data: bytes) -> str:
-    """By content for the usual pictures, so that `images` never has one that is not what it says."""
-    starts = {
-        b"\x89PNG\r\n": "image/png",
-        b"\xff\xd8\xff": "image/jpeg",
-        b"GIF87a": "image/gif",
-        b"GIF89a": "image/gif",
-    }
-    found = next((kind for start, kind in starts.items() if data.startswith(start)), None)
-    named = _types().get(PurePosixPath(name).suffix.lower())
-    return (
-        found
-        or (named if data and named not in starts.values() else None)
-        or (named if named and not named.startswith("image/") else "application/octet-stream")
-    )
-
-
-def snapshot(files: Files) -> dict[str, Stamp]:
-    """The files that could become attachments, by their path in the sandbox."""
-    work = {f"work/{name}": stamp for name, stamp in files.scan("work").items() if "__pycache__/" not in name}
-    return work | {
-        f"tmp/{name}": stamp for name, stamp in files.scan("tmp").items() if _PLOT_FILE.fullmatch(name)
-    }
-
-
-def _displayed(outputs: list[Output]) -> Iterator[tuple[Output, str, str, bytes]]:
-    for output in outputs:
-        data = output.get("data", {})
-        if kind := next((kind for kind in _PICTURES if kind in data), None):
-            with contextlib.suppress(binascii.Error, ValueError):
-                content = data[kind].encode() if kind == "image/svg+xml" else base64.b64decode(data[kind])
-                yield output, kind, _PICTURES[kind], content
-        elif _PLOTLY in data and "text/html" in data:
-            yield output, "text/html", "html", data["text/html"].encode()
+def scan_sandbox(files: Files) -> dict[str, Stamp]:
+    """The files that a result may tell of, by their paths in the sandbox."""
+    stamps = {WORKSPACE + name: stamp for name, stamp in scan_workspace(files).items()}
+    for folder in _OTHER_FOLDERS:
+        stamps |= {f"{folder}/{name}": stamp for name, stamp in files.scan(folder, hidden=False).items()}
+    return {path: stamp for path, stamp in stamps.items() if "__pycache__/" not in path}
 
 
 @dataclass
 class Collected:
     attachments: list[Attachment] = field(default_factory=list)
-    names: dict[int, str] = field(default_factory=dict)  # Each display's attachment, by the output's id.
-    notice: str | None = None
+    display_texts: dict[int, str] = field(default_factory=dict)  # By the output's id, with its media named.
+    left_out: str | None = None  # A notice of what the limits cut.
+    outside: str | None = None  # A notice of the files outside the workspace.
 
 
 def collect(
-    files: Files, changed: dict[str, Stamp], taken: set[str], settings: Settings, outputs: list[Output]
+    files: Files,
+    changed: Mapping[str, Stamp],
+    taken: Collection[str],
+    settings: Settings,
+    outputs: list[Output],
 ) -> Collected:
     """`taken` has the names of all the workspace's files, which no other attachment may be given."""
-    collected, left_out = Collected(), []
-    bytes_left, count_left = int(settings.max_attachment_bytes), settings.max_attachments
-    displays = list(_displayed(outputs))
-    shown_sizes = {len(content) for *_, content in displays}
+    attachable = {path: stamp for path, stamp in changed.items() if _is_attachable(path)}
+    collector = _Collector(files, attachable, taken, settings)
+    # What was displayed has the first claim to the room.
+    texts = {id(output): collector.add_display(output) for output in outputs if "data" in output}
+    collector.add_files()
+    outside = {
+        f"/{path}": stamp.size
+        for path, stamp in changed.items()
+        if path not in attachable and stamp.size and not _SCRATCH_FILE.fullmatch(path)
+    }
+    return Collected(collector.attachments, texts, collector.notice(), _outside_notice(outside))
 
-    def admit(name: str, size: int) -> bool:
-        nonlocal bytes_left, count_left
-        if fits := size <= bytes_left and count_left > 0:
-            bytes_left, count_left = bytes_left - size, count_left - 1
-        else:
-            left_out.append(f"{name!r} ({size_text(size)})")
-        return fits
 
-    def free(stem: str, suffix: str) -> str:
-        while f"{stem}{suffix}" in taken:
-            stem += "_"
-        return f"{stem}{suffix}"
+def _is_attachable(path: str) -> bool:
+    return path.startswith(WORKSPACE) or _PLOT_FILE.fullmatch(path) is not None
 
-    saved: dict[str, Attachment] = {}
 
-    def read(path: str) -> None:
-        size = changed[path].size
+def _listed(entries: list[str]) -> str:
+    more = f" and {len(entries) - _NAMES_SHOWN:,} more" if len(entries) > _NAMES_SHOWN else ""
+    return ", ".join(entries[:_NAMES_SHOWN]) + more
+
+
+def _outside_notice(sizes: dict[str, int]) -> str | None:
+    if not sizes:
+        return None
+    entries = [f"{path[:200]!r} ({size_text(sizes[path])})" for path in by_importance(sizes)]
+    return f"Not attached, as they are outside the workspace: {_listed(entries)}. Write to /work to hand a file over."
+
+
+def _paths_by_importance(sizes: Mapping[str, int]) -> list[str]:
+    """The workspace's own folders count as top folders. What is outside it counts as one more."""
+    paths = {
+        path.removeprefix(WORKSPACE) if path.startswith(WORKSPACE) else f"/{path}": path for path in sizes
+    }
+    return [paths[name] for name in by_importance({name: sizes[path] for name, path in paths.items()})]
+
+
+def _listing_order(attachment: Attachment) -> tuple[bool, str]:
+    """Hidden files last, and `2.png` before `10.png`."""
+    return is_hidden(attachment.name), re.sub(r"\d+", lambda digits: digits[0].zfill(12), attachment.name)
+
+
+class _Collector:
+    def __init__(
+        self, files: Files, changed: Mapping[str, Stamp], taken: Collection[str], settings: Settings
+    ) -> None:
+        self.attachments: list[Attachment] = []
+        self._files = files
+        self._changed = changed
+        self._settings = settings
+        self._taken = set(taken)
+        self._renamed = readable_names(taken)
+        self._bytes_left = int(settings.max_attachment_bytes)
+        self._count_left = settings.max_attachments
+        self._left_out: list[str] = []
+        self._media_count = 0
+        self._unread_by_size: dict[int, list[str]] = {}
+        self._read_files: dict[str, Attachment] = {}  # By name, until they are placed.
+        self._files_by_content: dict[bytes, Attachment] = {}
+        for path, stamp in changed.items():
+            self._unread_by_size.setdefault(stamp.size, []).append(path)
+
+    def add_display(self, output: Output) -> str:
+        return "".join(map(self._part_text, display_parts(output["data"]))) + "\n"
+
+    def _part_text(self, part: Part) -> str:
+        if isinstance(part, str):
+            return part
+        name = self._add_media(part)
+        return f"[{part.noun}: {name}]" if name else f"[{part.noun}]"
+
+    def _add_media(self, media: Media) -> str | None:
         try:
-            name = check_name(path.removeprefix("work/"))
-            if path.startswith("tmp/"):
-                name = free(name.removesuffix(PurePosixPath(name).suffix), PurePosixPath(name).suffix)
-            if admit(name, size):
-                data = files.read(path, size)
-                saved[path] = Attachment(name, _mime_type(name, data), data)
+            data = media.decode()
+        except ValueError:
+            return None
+        self._media_count += 1
+        # A picture that is both saved and shown comes once, under the name of its file.
+        for path in self._unread_by_size.pop(len(data), []):
+            file = self._read(path)
+            if file:
+                self._files_by_content[file.data] = file
+        twin = self._files_by_content.get(data)
+        if twin:
+            if self._read_files.pop(twin.name, None):
+                self.attachments.append(twin)
+            return twin.name
+        mime_type = mime_types.checked_type(media.mime_type, data)
+        stem = "figure" if media.noun == "image" else media.noun
+        name = self._claim(f"{stem}-{self._media_count}{mime_types.ending_for(mime_type)}")
+        if not self._admit(name, len(data)):
+            return None
+        self.attachments.append(Attachment(name, mime_type, data))
+        return name
+
+    def add_files(self) -> None:
+        unread = {path: size for size, paths in self._unread_by_size.items() for path in paths}
+        for path in _paths_by_importance(unread):
+            self._read(path)
+        self.attachments += sorted(self._read_files.values(), key=_listing_order)
+
+    def _read(self, path: str) -> Attachment | None:
+        stamp = self._changed[path]
+        try:
+            name = check_name(self._name_of(path))
+            if not self._admit(name, stamp.size):
+                return None
+            data = self._files.read(path, stamp.size)
         except (InputError, OSError):
-            left_out.append(f"{path.removeprefix('work/')[:100]!a} (unreadable)")
-
-    # What was displayed comes first, with the files that may be the same pictures. Then small before large.
-    paths = sorted(changed, key=lambda path: changed[path].size)
-    for path in paths:
-        if changed[path].size in shown_sizes:
-            read(path)
-    twins = {attachment.data: path for path, attachment in saved.items()}
-    for number, (output, kind, suffix, content) in enumerate(displays, 1):
-        if (twin := twins.get(content)) is not None:
-            collected.names[id(output)] = saved[twin].name
-            if all(attachment is not saved[twin] for attachment in collected.attachments):
-                collected.attachments.append(saved[twin])
-        elif admit(name := free(f"figure-{number}", f".{suffix}"), len(content)):
-            collected.names[id(output)] = name
-            collected.attachments.append(Attachment(name, kind, content))
-    for path in paths:
-        if changed[path].size not in shown_sizes:
-            read(path)
-    placed = set(map(id, collected.attachments))
-    collected.attachments += [
-        saved[path] for path in sorted(saved, key=_natural) if id(saved[path]) not in placed
-    ]
-    if left_out:
-        more = f" and {len(left_out) - _NAMES_SHOWN:,} more" if len(left_out) > _NAMES_SHOWN else ""
-        collected.notice = (
-            f"Attachments left out: {', '.join(left_out[:_NAMES_SHOWN])}{more}. The limits are "
-            f"max_attachments={settings.max_attachments} and "
-            f"max_attachment_bytes={size_text(settings.max_attachment_bytes)}."
+            self._left_out.append(f"{path.removeprefix(WORKSPACE)[:100]!a} (unreadable)")
+            return None
+        self._read_files[name] = Attachment(
+            name, mime_types.type_of_file(name, data), data, stamp.is_executable
         )
-    return collected
+        return self._read_files[name]
 
+    def _name_of(self, path: str) -> str:
+        if path.startswith(WORKSPACE):
+            name = path.removeprefix(WORKSPACE)
+            return self._renamed.get(name, name)
+        return self._claim(readable_names([path]).get(path, path))
 
-def _natural(path: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), path)
+    def _claim(self, wanted: str) -> str:
+        name = free_name(wanted, self._taken)
+        self._taken.add(name)
+        return name
+
+    def _admit(self, name: str, size: int) -> bool:
+        if size > self._bytes_left or self._count_left == 0:
+            self._left_out.append(f"{name!r} ({size_text(size)})")
+            return False
+        self._bytes_left -= size
+        self._count_left -= 1
+        return True
+
+    def notice(self) -> str | None:
+        if not self._left_out:
+            return None
+        return (
+            f"Attachments left out: {_listed(self._left_out)}. The limits are "
+            f"max_attachments={self._settings.max_attachments} and "
+            f"max_attachment_bytes={size_text(self._settings.max_attachment_bytes)}."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config import Settings
+from ..names import cell_file_name
 from ..result import Chunk, Output, Result, ToolCall
 from ..sandbox.runtime import Sandbox
 from ..text import plain
@@ -19,8 +20,12 @@ from .attachments import Collected
 from .kernel import Kernel
 from .transcript import Transcript
 
-GRACE_SECONDS = 1.0
+# How long an interrupted cell has to stop. A call's is what is left of 250 ms after the kill itself.
+_SESSION_GRACE_SECONDS = 1.13
+_CALL_GRACE_SECONDS = 0.18
 _POSITION_SECONDS = 0.13
+_SUFFIXES = {"python": ".py", "r": ".R", "bash": ".sh"}
+_KILLED_NOTICE = "It did not stop when interrupted, and was killed. Data that it had not written out is lost."
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Cell:
     settings: Settings
     last: bool
     claim: dict[str, Any]  # What the kernel must set up first.
+
+    @functools.cached_property
+    def file_name(self) -> str:
+        return cell_file_name(self.code, self.number, _SUFFIXES[self.settings.language])
 
 
 @dataclass
@@ -49,7 +58,7 @@ async def drive(
     """Return once the cell has ended, or is past its deadline or `stop` and has been dealt with."""
     run, started = Run(time.time()), time.perf_counter()
     budget = cell.settings.budget(session=not cell.last)
-    metadata = {"number": cell.number, "last": cell.last, **cell.claim}
+    metadata = {"number": cell.number, "file": cell.file_name, "last": cell.last, **cell.claim}
     reply = kernel.request("execute_request", {"code": cell.code}, metadata)
     waits: list[asyncio.Future[Any]] = [reply, stop]
     await asyncio.wait(waits, timeout=budget, return_when=asyncio.FIRST_COMPLETED)
@@ -62,35 +71,40 @@ async def drive(
 
     run.was_stopped = True
     transcript.stop_waiting_for_listener()
-    if stop.done():
-        run.ending = ending.interrupted()
+    was_asked_to_stop = stop.done()
+    line = await _interrupt(cell, kernel, reply)
+    run.ending = ending.interrupted() if was_asked_to_stop else ending.timed_out(budget, cell.code, line)
+    if reply.done():
+        own = _own_ending(reply.result(), kernel, cell)
+        run.ending = replace(run.ending, lost=own.lost, limits=own.limits)
+    elif cell.last:  # Its session ends every process next.
+        transcript.add_notice(_KILLED_NOTICE)
     else:
-        stack = ""
-        with contextlib.suppress(TimeoutError):
-            stack = await asyncio.wait_for(kernel.position(), _POSITION_SECONDS)
-        run.ending = ending.timed_out(budget, cell.code, ending.running_line(stack, cell.number))
-    if cell.last:
-        return run
-    try:
-        async with asyncio.timeout(GRACE_SECONDS):
-            while not (kernel.has_begun or reply.done()):
-                await asyncio.sleep(0.002)
-            if not reply.done():
-                kernel.interrupt()
-            own = _own_ending(await asyncio.shield(reply), kernel, cell)
-        late_line = (reply.result() or {}).get("line")
-        if (
-            run.ending.status == "timeout"
-            and not run.ending.line
-            and isinstance(late_line, int)
-            and late_line > 0
-        ):
-            run.ending = ending.timed_out(budget, cell.code, late_line)
-        run.ending = replace(run.ending, lost=own.lost)
-    except TimeoutError:
         run.killed_all = True
         await sandbox.stop_processes()
     return run
+
+
+async def _interrupt(cell: Cell, kernel: Kernel, reply: asyncio.Future[dict[str, Any] | None]) -> int | None:
+    """Give the cell its grace to close its files and finish its plots. Return the line that it was on."""
+    clock = asyncio.get_running_loop().time
+    end = clock() + (_CALL_GRACE_SECONDS if cell.last else _SESSION_GRACE_SECONDS)
+    position = kernel.position()
+    waits: list[asyncio.Future[Any]] = [position, reply]
+    await asyncio.wait(waits, timeout=_POSITION_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    while not (kernel.has_begun or reply.done()) and clock() < end:
+        await asyncio.sleep(0.002)
+    if not reply.done():
+        kernel.interrupt()
+        await asyncio.wait([reply], timeout=(end - clock()) / 2)
+    if not reply.done():
+        kernel.warn_of_kill()
+        await asyncio.wait([reply], timeout=end - clock())
+
+    late_line = (reply.result() or {}).get("line") if reply.done() else None
+    if isinstance(late_line, int) and late_line > 0:
+        return late_line
+    return ending.running_line(position.result(), cell.file_name) if position.done() else None
 
 
 def _own_ending(reply: dict[str, Any] | None, kernel: Kernel, cell: Cell) -> ending.Ending:
@@ -108,11 +122,12 @@ def build_result(
     settings, outputs = cell.settings, transcript.outputs()
     collected = collect(outputs)
     stdout, stderr = (transcript.streams[name].text() for name in ("stdout", "stderr"))
-    complaints = (
-        stderr[-20_000:] + stdout[-2000:] + (run.ending.error.traceback[-20_000:] if run.ending.error else "")
-    )
-    end, notices = ending.with_limits(run.ending, run.limits_hit, complaints, settings)
-    notices += [*ending.advice(end), *transcript.notices, *filter(None, [collected.notice])]
+    end, notices = ending.with_limits(run.ending, run.limits_hit, settings)
+    notices += [
+        *ending.advice(end),
+        *transcript.notices,
+        *filter(None, [collected.left_out, collected.outside]),
+    ]
     closing = [Chunk(f"[{notice}]\n", "notice") for notice in notices]
     error = end.error and replace(end.error, traceback=plain(end.error.traceback))
     if error:
@@ -120,12 +135,12 @@ def build_result(
         failure = {"output_type": "error", "ename": error.name, "evalue": error.message, "traceback": lines}
         closing.insert(0, Chunk("\n".join([*lines, ""]), "error", failure))
     text, was_cut = report.model_text(
-        outputs, collected.names, closing, settings.max_output_chars, transcript.log.cut
+        outputs, collected.display_texts, closing, settings.max_output_chars, transcript.log.cut
     )
     cuts = (
         was_cut,
         transcript.truncated,
-        collected.notice,
+        collected.left_out,
         transcript.log.cut,
         *(s.cut for s in transcript.streams.values()),
     )

@@ -12,13 +12,8 @@ from ..config import LANGUAGE_NAMES, Settings, size_text
 from ..images.spec import R_PACKAGE_ADVICE
 from ..result import ErrorInfo, Status
 
-_SIGNS = {
-    "disk": re.compile(r"No space left on device"),
-    "open_files": re.compile(r"Too many open files"),
-    "processes": re.compile(
-        r"(?s)(fork|spawn).{0,400}Resource temporarily unavailable|can't start new thread"
-    ),
-}
+# The limits that a kernel measures for itself. The host counts kills for memory.
+_MEASURED_INSIDE = ("disk", "open_files", "processes")
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,8 @@ class Ending:
     error: ErrorInfo | None = None
     lost: frozenset[str] = field(default_factory=frozenset)  # The languages whose state has gone.
     line: int | None = None
+    limits: frozenset[str] = frozenset()  # The settings whose limits the kernel found itself at.
+    lacks_package: bool = False
 
 
 def from_exit_code(code: int) -> Ending:
@@ -54,11 +51,17 @@ def from_reply(reply: dict[str, Any], language: str) -> Ending:
         ending = replace(
             ending, error=ErrorInfo(reply["ename"][:200], reply["evalue"][:200_000], lines[:400_000])
         )
-    return replace(ending, lost=frozenset([language] if reply["state_lost"] else []))
+    reported = reply["limits"] if isinstance(reply.get("limits"), list) else []
+    return replace(
+        ending,
+        lost=frozenset([language] if reply["state_lost"] else []),
+        limits=frozenset(name for name in _MEASURED_INSIDE if name in reported),
+        lacks_package=reply.get("lacks_package") is True,
+    )
 
 
-def running_line(stack: str, number: int) -> int | None:
-    found = re.search(rf'File "/run/cells/cell_{number}\.\w+", line ([1-9]\d{{0,8}})', stack)
+def running_line(stack: str, file_name: str) -> int | None:
+    found = re.search(rf'/{re.escape(file_name)}", line ([1-9]\d{{0,8}})', stack)
     return int(found[1]) if found else None
 
 
@@ -82,16 +85,12 @@ def state_notice(ending: Ending, *, was_stopped: bool, killed_all: bool) -> str 
 
 
 def advice(ending: Ending) -> list[str]:
-    if ending.error and re.search(
-        "there is no package called|unable to install packages", ending.error.message
-    ):
-        return [R_PACKAGE_ADVICE]
-    return []
+    return [R_PACKAGE_ADVICE] if ending.lacks_package else []
 
 
-def with_limits(ending: Ending, hit: Counter[str], text: str, settings: Settings) -> tuple[Ending, list[str]]:
-    """Name each limit that the cell met, by the sandbox's counts or by the errors in `text`."""
-    met = {name for name, sign in _SIGNS.items() if sign.search(text)} | set(+hit)
+def with_limits(ending: Ending, hit: Counter[str], settings: Settings) -> tuple[Ending, list[str]]:
+    """Name each limit that the cell met, by the sandbox's counts and the kernel's measurements."""
+    met = ending.limits | set(+hit)
     described = {
         "memory": f"memory limit of {size_text(settings.memory)}, and a process was killed. Raise it with memory=",
         "disk": f"disk limit of {size_text(settings.disk)} or {settings.max_files:,} files. "

@@ -85,6 +85,10 @@ class Kernel:
     def interrupt(self) -> None:
         _try_send(self._ends.control, b"i")
 
+    def warn_of_kill(self) -> None:
+        """A kernel that is asked for its position a second time writes out what it can."""
+        _try_send(self._ends.control, b"p")
+
     def position(self) -> asyncio.Future[str]:
         """The running stack, innermost frame first, as lines of `File "path", line N`."""
         self._position = self._loop.create_future()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MAX_CONTAINERS = 1_000_000
 _FIELDS: dict[str, dict[str, type]] = {
     "execute_reply": {"exit_code": int, "ename": str, "evalue": str, "traceback": list, "state_lost": bool},
+    "shadow_reply": {"is_shadowed": bool},
     "complete_reply": {"matches": list},
     "display_data": {"data": dict},
     "update_display_data": {"data": dict},

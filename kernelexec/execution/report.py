@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..result import ErrorInfo, Output
-from ..text import clip, display_text, is_picture, plain
+from ..text import clip, plain
 
 
 def error_text(error: ErrorInfo) -> str:
@@ -16,18 +16,15 @@ def error_text(error: ErrorInfo) -> str:
 
 
 def model_text(
-    outputs: list[Output], names: dict[int, str], closing: Sequence[str], limit: int, already_cut: int
+    outputs: list[Output], display_texts: dict[int, str], closing: Sequence[str], limit: int, already_cut: int
 ) -> tuple[str, bool]:
     """Return the text, and whether it had to be cut. The `closing` lines are the last to give way."""
     parts: list[str] = []
     for output in outputs:
         if output["output_type"] == "stream":
             parts.append(output["text"])
-            continue
-        text = display_text(output["data"])
-        if name := names.get(id(output)):
-            text = f"[{'image' if any(map(is_picture, output['data'])) else 'figure'}: {name}]\n"
-        parts.append(_line_break(parts[-1] if parts else "") + text)
+        else:
+            parts.append(_line_break(parts[-1] if parts else "") + display_texts[id(output)])
     body, ending = plain("".join(parts)), plain("".join(closing))
     if ending:
         body += _line_break(body)

@@ -10,8 +10,8 @@ from typing import Any
 from ..config import Settings, size_text
 from ..contract import Listener
 from ..result import Chunk, Output
-from ..text import display_text
 from .clipping import Clipped
+from .displays import display_text
 from .messages import Message
 from .ordering import STREAMS
 
@@ -118,7 +118,7 @@ class Transcript:
         if data and not is_update and self._make_room(output, message.size):
             targets.append(output)
             self.log.add_item(output)
-        if data and (is_update or id(output) in self._sizes):
+        if self._listener and data and (is_update or id(output) in self._sizes):
             transient = {"transient": {"display_id": identity}} if isinstance(identity, str) else {}
             self.tell(Chunk(display_text(data), "update" if is_update else "display", output | transient))
         if not targets and isinstance(identity, str):

@@ -40,10 +40,12 @@ def write_inputs(inputs: Sequence[Input], language: str) -> str:
             path = f"_pathlib.Path(_os.environ.get('NOTEBOOK_FOLDER', '.'), {file.name!r})"
             lines.append(f"{path}.parent.mkdir(parents=True, exist_ok=True)")
             lines.append(f"{path}.write_bytes(_base64.b64decode({text!r}));")
+            make_executable = f"{path}.chmod(0o755)"
         elif language == "r":
             name = f'file.path(Sys.getenv("NOTEBOOK_FOLDER", "."), {json.dumps(file.name)})'
             lines.append(f"dir.create(dirname({name}), FALSE, TRUE)")
             lines.append(f'writeBin(jsonlite::base64_dec("{text}"), {name})')
+            make_executable = f'invisible(Sys.chmod({name}, "755"))'
         else:
             escaped = "".join(
                 chr(b) if (chr(b).isalnum() and b < 128) or b in b"./-_" else f"\\{b:03o}"
@@ -52,6 +54,9 @@ def write_inputs(inputs: Sequence[Input], language: str) -> str:
             name = f"\"${{NOTEBOOK_FOLDER-.}}\"/$'{escaped}'"
             lines.append(f"mkdir -p \"$(dirname {name})\"; base64 -d > {name} <<'-'")
             lines += [*(text[start : start + _LINE] for start in range(0, len(text), _LINE)), "-"]
+            make_executable = f"chmod +x {name}"
+        if file.executable:
+            lines.append(make_executable)
     return "\n".join(lines)
 
 

@@ -34,20 +34,22 @@ def _readable(path: str) -> Iterator[None]:
 
 def _stamp(path: str) -> list[int]:
     info = os.lstat(path)
-    return [info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns]
+    return [info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns, bool(info.st_mode & stat.S_IXUSR)]
 
 
-def _scan(folder: str, prefix: str, stamps: dict[str, list[int]]) -> dict[str, list[int]]:
+def _scan(folder: str, prefix: str, hidden: bool, stamps: dict[str, list[int]]) -> dict[str, list[int]]:
     with contextlib.suppress(OSError), _readable(folder), os.scandir(folder) as entries:
         for entry in entries:
+            if entry.name.startswith(".") and not hidden:
+                continue
             name = prefix + entry.name
             if entry.is_file(follow_symlinks=False):
                 stamps[name] = _stamp(entry.path)
             elif entry.is_dir(follow_symlinks=False):
                 if len(name) < 1024 and name.count("/") < 100:
-                    _scan(entry.path, f"{name}/", stamps)
+                    _scan(entry.path, f"{name}/", hidden, stamps)
                 else:
-                    stamps[f"{name}/"] = [0, 0, 0, 0]
+                    stamps[f"{name}/"] = [0, 0, 0, 0, False]
     return stamps
 
 
@@ -79,7 +81,7 @@ def serve(request: dict[str, Any], connection: socket.socket) -> None:
 
         try:
             if request["do"] == "scan":
-                answer(_scan(path, "", {}))
+                answer(_scan(path, "", request["hidden"], {}))
             elif request["do"] == "put":
                 _put(path, request["mode"], stream)  # type: ignore[arg-type]
                 answer({"": _stamp(path)})

@@ -23,7 +23,7 @@ def _make_sandbox(request: dict[str, Any], reply: socket.socket, lifeline: int) 
     for name in ("work", "tmp", "shm", "run"):
         os.mkdir(f"{_SCRATCH}/{name}")
     linux.mount_tmpfs(f"{_SCRATCH}/run", request["run"])
-    home.furnish(f"{_SCRATCH}/home")
+    home.furnish(f"{_SCRATCH}/home/user")
     info, info_end = os.pipe()
     moves = {0: lifeline, 1: lifeline, 2: lifeline, _INFO: info_end}
     moves[_FILTER] = linux.memory_file(seccomp.program(request["has_cgroup"]))

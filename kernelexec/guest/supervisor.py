@@ -82,7 +82,7 @@ def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: Ce
         os.chdir("/work")
         join.limit_kernel(request)
         os.environ.update(request["env"])
-        if kernel and not request["unforked"] and not _shadows_loaded_module():
+        if kernel and not request["unforked"] and not kernel.is_shadowed_by(PACKAGES):
             kernel.serve(request)
         for descriptor in request["descriptors"]:
             os.set_inheritable(descriptor, True)
@@ -91,10 +91,6 @@ def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: Ce
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _shadows_loaded_module() -> bool:
-    return any(name.partition(".")[0] in sys.modules for name in os.listdir(PACKAGES))
 
 
 def in_container() -> None:

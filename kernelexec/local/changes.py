@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import BinaryIO
 
-from ..execution.attachments import snapshot
+from ..execution.attachments import scan_sandbox
 from ..sandbox.runtime import Files, Stamp
 from ..threads import in_thread
 
@@ -28,7 +28,7 @@ class Changes:
         return self._compare() if self._files.are_few() else await in_thread(self._compare)
 
     def _compare(self) -> dict[str, Stamp]:
-        before, self._stamps = self._stamps, snapshot(self._files)
+        before, self._stamps = self._stamps, scan_sandbox(self._files)
         changed = {path: stamp for path, stamp in self._stamps.items() if before.get(path) != stamp}
         if changed:
             age = time.time_ns() - max(stamp.changed_ns for stamp in changed.values())

@@ -9,7 +9,7 @@ import re
 
 from ..sandbox.runtime import Template
 
-_DATA = ("numpy", "numpy.random", "pandas", "matplotlib.pyplot")
+_DATA = ("numpy", "numpy.random", "pandas", "matplotlib", "matplotlib.pyplot")
 _SCIENCE = (
     "scipy.stats", "scipy.optimize", "seaborn", "statsmodels.api", "statsmodels.formula.api", "sklearn.cluster",
     "sklearn.datasets", "sklearn.ensemble", "sklearn.linear_model", "sklearn.metrics", "sklearn.pipeline",

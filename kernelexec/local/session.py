@@ -17,7 +17,9 @@ from ..execution import attachments, ending
 from ..execution.cell import Cell, Run, build_result, drive
 from ..execution.kernel import Kernel
 from ..execution.transcript import Transcript
+from ..names import readable_names
 from ..result import Chunk, Result
+from ..sandbox.runtime import Template
 from ..threads import in_thread
 from ..tools import Toolbox
 from . import uploads
@@ -25,6 +27,8 @@ from .capacity import Capacity
 from .changes import Changes
 from .spares import Spare, Spares
 from .wiring import Wiring
+
+_REQUEST_SECONDS = 10
 
 
 class NeverRanError(SandboxError):
@@ -91,10 +95,24 @@ class LocalSession:
         if not self._sandbox.alive:
             raise ClosedError("The session's sandbox was killed from outside. Open a new session.")
         if settings.language not in self._kernels:
-            template = self.spares.ready_template(settings, code)
-            kernel = await self.spares.site.start_kernel(self._sandbox, template, settings)
-            self._kernels[settings.language], kernel.sink = kernel, self._transcript
+            await self._start_kernel(self.spares.ready_template(settings, code), settings)
         return self._kernels[settings.language]
+
+    async def _unshadowed(self, kernel: Kernel, settings: Settings) -> Kernel:
+        """If a workspace file would have changed what the kernel preloaded, one that has preloaded nothing."""
+        request = kernel.request("shadow_request", {}, {})
+        await asyncio.wait([request], timeout=_REQUEST_SECONDS)
+        reply = request.result() if request.done() else None
+        if not (reply and reply["is_shadowed"]):
+            return kernel
+        self._forget(settings.language)
+        return await self._start_kernel(Template(settings.language, ()), settings)
+
+    async def _start_kernel(self, template: Template, settings: Settings) -> Kernel:
+        kernel = await self.spares.site.start_kernel(self._sandbox, template, settings)
+        self._kernels[settings.language] = kernel
+        kernel.sink = self._transcript
+        return kernel
 
     def _forget(self, language: str) -> bool:
         """Drop a kernel, and tell whether it had any state."""
@@ -116,6 +134,8 @@ class LocalSession:
         kernel = (
             self._kernels[settings.language] if last and self._kernels else await self._kernel(settings, code)
         )
+        if kernel not in self._used and self._changes.names():
+            kernel = await self._unshadowed(kernel, settings)
         await self._changes.settle()
         self._cells += 1
         cell = Cell(code, self._cells, settings, last, {} if kernel in self._used else self._wiring.claim)
@@ -178,7 +198,7 @@ class LocalSession:
             kernel = await self._kernel(self._settings.replace({"language": language}), "")
             request = kernel.request("complete_request", {"code": code, "cursor_pos": cursor}, {})
             with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(request, 10) or {}
+                return await asyncio.wait_for(request, _REQUEST_SECONDS) or {}
             return {}
 
     async def upload(self, files: Uploads) -> None:
@@ -186,22 +206,30 @@ class LocalSession:
 
     async def download(self, name: str) -> bytes:
         def read() -> bytes:
+            files = self._sandbox.files
             try:
+                path = f"work/{self._stored_name(name)}"
                 # Only a sparse file can be larger than the disk, and reading one could fill the host's memory.
-                if self._sandbox.files.size(f"work/{name}") > self._settings.disk:
+                if files.size(path) > self._settings.disk:
                     raise InputError(
                         f"{name!r} is larger than the disk limit of {size_text(self._settings.disk)}."
                     )
-                return self._sandbox.files.read(f"work/{name}", self._settings.disk)
+                return files.read(path, self._settings.disk)
             except OSError:
                 raise MissingFileError(f"The workspace has no regular file {name!r}.") from None
 
         data: bytes = await self._with_files(read)
         return data
 
+    def _stored_name(self, name: str) -> str:
+        """The file that goes by `name`, which may stand for one that is not UTF-8."""
+        renamed = readable_names(attachments.scan_workspace(self._sandbox.files)) if "%" in name else {}
+        return next((stored for stored, readable in renamed.items() if readable == name), name)
+
     async def list_files(self) -> dict[str, int]:
-        stamps = await self._with_files(lambda: self._sandbox.files.scan("work"))
-        return {name: stamps[name].size for name in sorted(stamps)}
+        stamps = await self._with_files(lambda: attachments.scan_workspace(self._sandbox.files))
+        renamed = readable_names(stamps)
+        return dict(sorted((renamed.get(name, name), stamp.size) for name, stamp in stamps.items()))
 
     async def _with_files(self, work: Callable[[], Any]) -> Any:
         async with self._order:

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import errno
-from pathlib import Path
 
 from ..config import Settings, size_text
-from ..contract import Uploads, open_source, size_of
+from ..contract import Uploads
 from ..errors import InputError
 from .changes import Changes
 
 
 def check_room(uploads: Uploads, settings: Settings) -> None:
-    size = sum(map(size_of, uploads.values()))
+    size = sum(upload.size() for upload in uploads.values())
     if size > min(settings.disk, settings.memory) or len(uploads) > settings.max_files:
         raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice(settings)}")
 
 
 def put_all(files: Changes, uploads: Uploads, settings: Settings) -> None:
     check_room(uploads, settings)
-    for name, source in uploads.items():
+    for name, upload in uploads.items():
         try:
-            with open_source(source) as content:
-                is_program = isinstance(source, Path) and source.stat().st_mode & 0o100
-                files.put(f"work/{name}", content, 0o755 if is_program else 0o644)
+            with upload.open() as content:
+                files.put(f"work/{name}", content, 0o755 if upload.executable else 0o644)
         except OSError as error:
             advice = _advice(settings) if error.errno == errno.ENOSPC else ""
             raise InputError(

@@ -16,7 +16,8 @@ from ..text import is_picture, plain
 _MOST_LINES = 2000
 # Addresses of objects, and the names of cells' files, are new in each run.
 _INCIDENTAL = re.compile(
-    r"(?<= at |nt: |de: |er: )0x[0-9a-fA-F]{6,}(?=[>,:;\s])|/run/cells/cell_\d+\.\w+|/tmp/ipykernel_\d+/\d+\.py"
+    r"(?<= at |nt: |de: |er: )0x[0-9a-fA-F]{6,}(?=[>,:;\s])"
+    r"|/work/\.cell_\w+\.\w+|/run/cells/cell_\d+\.\w+|/tmp/ipykernel_\d+/\d+\.py"
 )
 
 

@@ -14,7 +14,7 @@ import nbformat
 from ..config import LANGUAGES, language_of, read_text
 from ..errors import NotebookError
 from ..export.notebook import FORMAT_VERSION, MAGICS
-from ..result import check_name
+from ..names import check_name
 
 MAX_NOTEBOOK_CHARS = 512 * 2**20
 

@@ -22,7 +22,7 @@ from .runtime import Stamp
 
 _PATIENCE = 30
 _LONGEST_LISTING = 64 * 2**20
-_STAMPS = TypeAdapter(dict[str, tuple[NonNegativeInt, int, int, int]])
+_STAMPS = TypeAdapter(dict[str, tuple[NonNegativeInt, int, int, int, bool]])
 
 
 class Door:
@@ -104,8 +104,8 @@ class AgentFiles:
             connection.shutdown(socket.SHUT_WR)
             return _stamps(stream).get("", Stamp(0, 0, 0, 0))
 
-    def scan(self, folder: str) -> dict[str, Stamp]:
-        with self._request(do="scan", path=folder) as (_, stream):
+    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
+        with self._request(do="scan", path=folder, hidden=hidden) as (_, stream):
             return _stamps(stream)
 
     def size(self, path: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import socket
+import stat
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +40,12 @@ class Stamp(NamedTuple):
     inode: int
     modified_ns: int
     changed_ns: int
+    is_executable: bool = False
 
     @classmethod
     def of(cls, info: os.stat_result) -> Stamp:
-        return cls(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns)
+        is_executable = bool(info.st_mode & stat.S_IXUSR)
+        return cls(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns, is_executable)
 
 
 @dataclass
@@ -57,15 +60,15 @@ class KernelEnds:
 
 
 class Files(Protocol):
-    """A sandbox's regular files, by paths that start with `work/` or `tmp/`. These calls block."""
+    """A sandbox's regular files, by paths that start with `work/`, `tmp/` or `home/user/`. These calls block."""
 
     def are_few(self) -> bool:
         """Whether scanning and reading them all is sure to be quick. This call does not block."""
 
     def put(self, path: str, source: BinaryIO, mode: int) -> Stamp: ...
 
-    def scan(self, folder: str) -> dict[str, Stamp]:
-        """The files below `folder`, by their paths relative to it."""
+    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
+        """The files below `folder`, by their paths relative to it. Names with a leading dot need `hidden`."""
 
     def size(self, path: str) -> int: ...
 

@@ -17,7 +17,7 @@ _NAMESPACES = [
 # Pid 1 answers once it is up, kills the rest at each line from the host, and ends the sandbox when the
 # host hangs up. As a shell, it also reaps orphans.
 _INIT = "trap '' HUP INT QUIT TERM; echo; while read -r _; do kill -9 -1 2>/dev/null; echo; done"
-# /run has the cells' source, so it is apart from the disk: a full disk must not stop the next cell.
+# /run has the kernels' own files, so it is apart from the disk: a full disk must not stop the next cell.
 RUN_OPTIONS = "size=128m,nr_inodes=50000,mode=755"
 
 
@@ -48,7 +48,7 @@ def outer(shown: Mapping[str, Path]) -> list[str]:
 
 def inner(mounts: Mapping[str, Path], packages: Path | None) -> list[str]:
     """One call's or session's sandbox. Its sources are paths of the outer one."""
-    writable = {"/work": "work", "/tmp": "tmp", "/home/user": "home", "/dev/shm": "shm", "/run": "run"}
+    writable = {"/work": "work", "/tmp": "tmp", "/home/user": "home/user", "/dev/shm": "shm", "/run": "run"}
     return [
         *_NAMESPACES, "--unshare-net", "--as-pid-1", "--disable-userns",
         *_each("--ro-bind", {path: path for path in ("/usr", "/etc", GUEST_TARGET, *mounts)}),

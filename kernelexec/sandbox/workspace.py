@@ -102,12 +102,14 @@ class Workspace:
         disk = os.statvfs(self._root.fileno())
         return disk.f_files - disk.f_ffree < 64 and (disk.f_blocks - disk.f_bfree) * disk.f_frsize < 2**18
 
-    def scan(self, folder: str) -> dict[str, Stamp]:
+    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
         stamps: dict[str, Stamp] = {}
-        self._scan(self._root.fileno(), folder, "", stamps)
+        *parents, name = folder.split("/")
+        with self._folder(parents) as parent:
+            self._scan(parent, name, "", hidden, stamps)
         return stamps
 
-    def _scan(self, parent: int, name: str, prefix: str, stamps: dict[str, Stamp]) -> None:
+    def _scan(self, parent: int, name: str, prefix: str, hidden: bool, stamps: dict[str, Stamp]) -> None:
         # A running process may remove or swap any entry on the way.
         with (
             contextlib.suppress(OSError),
@@ -115,13 +117,15 @@ class Workspace:
             os.scandir(folder) as entries,
         ):
             for entry in entries:
+                if entry.name.startswith(".") and not hidden:
+                    continue
                 path = prefix + entry.name
                 if entry.is_file(follow_symlinks=False):
                     with contextlib.suppress(OSError):
                         stamps[path] = Stamp.of(entry.stat(follow_symlinks=False))
                 elif entry.is_dir(follow_symlinks=False):
                     if len(path) < _LONGEST_PATH and path.count("/") < _DEEPEST:
-                        self._scan(folder, entry.name, f"{path}/", stamps)
+                        self._scan(folder, entry.name, f"{path}/", hidden, stamps)
                     else:
                         stamps[f"{path}/"] = Stamp(0, entry.inode(), 0, 0)  # Reported as left out.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Collection
 from typing import Any
 
@@ -23,7 +24,9 @@ from ..errors import InputError, KernelExecError
 from ..interpreter import AsyncInterpreter
 from ..tools import Tools
 from . import models
+from .file_store import FileStore
 from .gate import Gate, failure
+from .mcp_outlet import ServerOutlet
 from .metrics import Metrics
 from .responses import error_response
 from .routes import routes
@@ -44,19 +47,13 @@ def _invalid(_: Request, error: Any) -> Response:
 
 
 def _refused(request: Request, error: Any) -> Response:
-    if error.status_code == 405 and "/files/" in request.url.path:
+    if error.status_code == 405 and re.match(r"/v1/sessions/[^/]*/files/", request.url.path):
         error.headers = {"Allow": "GET, PUT"}  # Starlette names only the first route of a path.
     return failure(
         error.status_code,
         "InputError" if error.status_code in (400, 413) else "RemoteError",
         error.detail,
         error.headers,
-    )
-
-
-async def _notebook_route(handle: str, _: object) -> str:
-    return (
-        f"The notebook is at /v1/sessions/{handle}/notebook on this server, for as long as the session lasts."
     )
 
 
@@ -74,7 +71,10 @@ def create_app(
         raise InputError("The token must be plain ASCII, and not empty.")
     handles = Handles(idle_timeout)
     metrics = Metrics(handles)
-    mcp = McpTools(box, handles, _notebook_route, metrics.count_cell, tools=tools)
+    store = FileStore(idle_timeout)
+    outlet = ServerOutlet(store, metrics.count_cell)
+    resources = {"on_list_resources": outlet.list_resources, "on_read_resource": outlet.read_resource}
+    mcp = McpTools(box, handles, outlet, resources, tools=tools)
     transport = StreamableHTTPSessionManager(mcp.server, max_request_body_size=max_body)
 
     @contextlib.asynccontextmanager
@@ -95,7 +95,7 @@ def create_app(
     app.add_exception_handler(HTTPException, _refused)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
     documented = [Depends(HTTPBearer(auto_error=False))]  # The gate does the checking.
-    app.include_router(routes(box, handles, metrics, tools, extra_packages), dependencies=documented)
+    app.include_router(routes(box, handles, store, metrics, tools, extra_packages), dependencies=documented)
     app.router.add_route("/mcp", StreamableHTTPASGIApp(transport), include_in_schema=False)  # type: ignore[arg-type]
 
     @app.get("/health")

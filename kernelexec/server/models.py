@@ -41,6 +41,7 @@ class Tightening(_Choice):
 
 class WithFiles(Tightening):
     files: dict[str, str] | None = Field(default=None, description="the content of each file, in base64")
+    executable: list[str] | None = Field(default=None, description="the names of the files that are programs")
 
 
 class Warming(Tightening):
@@ -83,6 +84,7 @@ class Attachment(BaseModel):
     name: str
     mime_type: str
     data: str = Field(description="base64")
+    executable: bool = False
 
 
 class Result(BaseModel):

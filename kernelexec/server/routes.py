@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 from collections.abc import Collection
 from typing import Any
@@ -13,12 +14,14 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from ..agents import CodeTool
 from ..agents.handles import Handles
 from ..agents.providers import Provider
+from ..contract import Upload
 from ..delivery import OnOutput
 from ..errors import InputError
 from ..interpreter import AsyncInterpreter
 from ..result import Result
 from ..tools import Tools
 from . import models
+from .file_store import FileStore
 from .metrics import Metrics
 from .policy import tightened
 from .responses import cell_response, json_response
@@ -35,19 +38,28 @@ class _FileName(PathConvertor):
 register_url_convertor("file", _FileName())
 
 
-def _files(body: models.WithFiles) -> dict[str, bytes]:
+def _files(body: models.WithFiles) -> dict[str, Upload]:
     files = {}
+    programs = set(body.executable or ())
     for name, text in (body.files or {}).items():
         try:
-            files[name] = base64.b64decode("".join(text.split()), validate=True)
+            files[name] = Upload(base64.b64decode("".join(text.split()), validate=True), name in programs)
         except ValueError:
             raise InputError(f"The content of the file {name!r} is not base64.") from None
+    if not programs <= files.keys():
+        raise InputError(f"executable names {min(programs - files.keys())!r}, which is not among the files.")
     return files
+
+
+def _download(name: str, data: bytes) -> Response:
+    disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}"
+    return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
 
 
 def routes(
     box: AsyncInterpreter,
     handles: Handles,
+    store: FileStore,
     metrics: Metrics,
     tools: Tools | None,
     extra_packages: Collection[str],
@@ -59,7 +71,9 @@ def routes(
 
     def changes(body: models.Tightening | models.Cell) -> dict[str, Any]:
         return tightened(
-            operator, body.model_dump(exclude_none=True, exclude={"code", "stream", "files"}), extra_packages
+            operator,
+            body.model_dump(exclude_none=True, exclude={"code", "stream", "files", "executable"}),
+            extra_packages,
         )
 
     @router.post("/run", responses=_RESULT)
@@ -133,29 +147,28 @@ def routes(
     @router.get("/sessions/{id}/files")
     async def list_files(id: str) -> models.Listing:
         with handles.use(id) as session:
-            sizes = await session.list_files()
-        return models.Listing(
-            files={name.encode(errors="replace").decode(): size for name, size in sizes.items()}
-        )
+            return models.Listing(files=await session.list_files())
 
     @router.put(
         "/sessions/{id}/files/{name:file}",
         status_code=204,
         openapi_extra={"requestBody": {"content": _BYTES}},
     )
-    async def upload(id: str, name: str, request: Request) -> None:
+    async def upload(id: str, name: str, request: Request, executable: bool = False) -> None:
         with handles.use(id) as session:
-            await session.upload({name: await request.body()})
+            await session.upload({name: Upload(await request.body(), executable)})
 
     @router.get(
         "/sessions/{id}/files/{name:file}", response_class=Response, responses={200: {"content": _BYTES}}
     )
     async def download(id: str, name: str) -> Response:
         with handles.use(id) as session:
-            data = await session.download(name)
-        disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}"
-        return Response(
-            data, media_type="application/octet-stream", headers={"Content-Disposition": disposition}
-        )
+            return _download(name, await session.download(name))
+
+    @router.get("/files/{id}/{name:file}", response_class=Response, responses={200: {"content": _BYTES}})
+    async def result_file(id: str, name: str) -> Response:
+        """A file of a result that went out over MCP. With no name, the list of them."""
+        file = await asyncio.to_thread(store.get, id, name)
+        return _download(name, file.data)
 
     return router

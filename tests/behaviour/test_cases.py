@@ -22,3 +22,6 @@ def test_a_known_hard_cell_gives_its_right_result(box, case):
             assert fragment in getattr(result, name)
     for fragment in case.get("output_lacks", ()):
         assert fragment not in result.output
+    texts = {attachment.name: attachment.data for attachment in result.attachments}
+    for name, text in case.get("attachment_text", {}).items():
+        assert texts[name] == text.encode()

@@ -104,7 +104,10 @@ def test_any_messages_make_valid_outputs(sent):
             transcript.add_message(messages.parse(messages.request(kind, content, {})))
     outputs = transcript.outputs()
     nbformat.validate(nbformat.v4.new_code_cell(outputs=nbformat.from_dict(outputs)), "code_cell", 4)
-    assert len(model_text(outputs, collect(None, {}, set(), settings, outputs).names, [], 200, 0)[0]) <= 200
+    assert (
+        len(model_text(outputs, collect(None, {}, set(), settings, outputs).display_texts, [], 200, 0)[0])
+        <= 200
+    )
 
 
 @given(

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import kernelexec
 from kernelexec.config import Settings, load_settings
-from kernelexec.result import check_name
+from kernelexec.names import check_name
 from kernelexec.sandbox import cgroups, diagnosis
 from kernelexec.sandbox.runtime import Limits
 

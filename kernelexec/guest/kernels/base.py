@@ -13,7 +13,7 @@ import os
 import signal
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -23,11 +23,19 @@ from jupyter_client.jsonutil import json_clean, json_default
 from jupyter_client.session import Session
 
 from ..supervisor import REPORT_POSITION
-from . import beside
-from .beside import CELLS
+from . import cell_file, usage
 from .streams import Streams
 
-_CELLS_KEPT, _CELL_BYTES_KEPT = 200, 16 * 2**20
+INTERRUPTED = 128 + signal.SIGINT
+_REHEARSAL_FILE = Path("/run/rehearsal")
+
+
+@dataclass(frozen=True)
+class Cell:
+    code: str
+    path: Path
+    number: int
+    is_last: bool  # After the last cell, the kernel ends as a script does.
 
 
 @dataclass
@@ -38,6 +46,8 @@ class Outcome:
     traceback: tuple[str, ...] = ()
     state_lost: bool = False
     line: int | None = None  # Where it was interrupted, if that was not known in time for the position file.
+    limits: list[str] = field(default_factory=list)  # The settings whose limits it was found to be at.
+    lacks_package: bool = False
 
 
 def _pack(value: Any) -> bytes:
@@ -95,19 +105,22 @@ def _finished(coroutine: Coroutine[Any, Any, Any]) -> None:
 
 
 class CellKernel(Kernel):
-    suffix: ClassVar[str]
     rehearsal: ClassVar[str] = ""  # A cell that leaves no trace.
     streams: Streams
     position: int
 
     def __init__(self) -> None:
-        self._uses_own_folder = False
-        self._stored: dict[Path, int] = {}
+        self.faults: list[str] = []  # What went wrong and did not stop a cell, for the host's log.
+        self._disk_was_full = False
         log = logging.Logger("kernel", logging.CRITICAL + 1)
         super().__init__(session=_OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
 
     def preload(self, libraries: list[str]) -> None:
         """In the template: load `libraries`, and do whatever is slow only the first time."""
+
+    def is_shadowed_by(self, folder: str) -> bool:
+        """Whether a file in `folder` would have changed what was preloaded, had it been there."""
+        return False
 
     def enter(self, request: dict[str, Any]) -> None:
         """In the sandbox, before any cell: become a new process."""
@@ -118,9 +131,12 @@ class CellKernel(Kernel):
     def add_tool(self, name: str, description: str) -> None:
         raise NotImplementedError
 
-    def run_cell(self, path: Path, code: str, last: bool) -> Outcome:
-        """Run a cell, calling `started` first. After the `last` one, end as a script does."""
+    def run_cell(self, cell: Cell) -> Outcome:
+        """Run a cell, calling `started` first."""
         raise NotImplementedError
+
+    def after_reply(self) -> None:
+        """Get ready for the next cell, while the host is busy with the last one's result."""
 
     def set_variables(self, variables: dict[str, str]) -> None:
         os.environ.update(variables)
@@ -142,6 +158,7 @@ class CellKernel(Kernel):
         socket, self.iopub_socket = _bound(context, shell), _bound(context, iopub)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.
+        self.shell_handlers["shadow_request"] = self.shadow_request
         self.enter(request)
         gc.freeze()
         while True:
@@ -155,55 +172,51 @@ class CellKernel(Kernel):
     async def kernel_info_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """The host's check that the kernel is up. Bash's banner, which is left out, would start a process."""
         # A fork copies each page that it first writes to. A spare has time for that, and a cell has not.
-        CELLS.mkdir(exist_ok=True)
-        (path := CELLS / f"rehearsal{self.suffix}").write_text(self.rehearsal)
-        self.rehearse(path)
-        path.unlink()
-        any(map(_is_running, os.listdir("/proc")))
+        _REHEARSAL_FILE.write_text(self.rehearsal)
+        self.rehearse(_REHEARSAL_FILE)
+        _REHEARSAL_FILE.unlink()
+        usage.has_busy_process()
+        usage.disk_is_full()
         self.send_response(  # type: ignore[no-untyped-call]
             stream, "kernel_info_reply", {"status": "ok", "implementation": self.implementation}
         )
 
-    async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        code, cell = parent["content"]["code"], parent["metadata"]
-        if "variables" in cell:
-            self._claim(cell)
-        path = self._store(code, cell["number"])
-        os.ftruncate(self.position, 0)
-        self._uses_own_folder |= beside.is_wanted(code)
-        if self._uses_own_folder:
-            beside.link_workspace()
-        outcome = self.run_cell(path, code, cell["last"])
-        if cell["last"] or ">(" in code:
-            _let_children_settle()
-        self.bring_files_home()
-        reply = vars(outcome) | {"status": "error" if outcome.exit_code else "ok"}
-        self.send_response(stream, "execute_reply", reply)  # type: ignore[no-untyped-call]
+    async def shadow_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        """Before the first cell: would the workspace's files have changed what was preloaded?"""
+        reply = {"is_shadowed": self.is_shadowed_by(str(cell_file.WORKSPACE))}
+        self.send_response(stream, "shadow_reply", reply)  # type: ignore[no-untyped-call]
 
-    def bring_files_home(self) -> None:
-        try:
-            if self._uses_own_folder:
-                beside.move_to_workspace()
-        except OSError as error:
-            self.streams.write_error(
-                f"Files written beside the cell were not all kept: {error}\n".encode(errors="replace")
-            )
+    async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        code, metadata = parent["content"]["code"], parent["metadata"]
+        if "variables" in metadata:
+            self._claim(metadata)
+        cell = Cell(code, cell_file.store(metadata["file"], code), metadata["number"], metadata["last"])
+        os.ftruncate(self.position, 0)
+        outcome = self.run_cell(cell)
+        if cell.is_last:
+            usage.wait_for_busy_processes()
+        outcome.limits += self._limits_reached(failed=outcome.exit_code != 0)
+        reply = vars(outcome) | {"status": "error" if outcome.exit_code else "ok", "faults": self.faults}
+        self.send_response(stream, "execute_reply", reply)  # type: ignore[no-untyped-call]
+        self.faults = []
+        if not cell.is_last:
+            self.after_reply()
+
+    def _limits_reached(self, *, failed: bool) -> list[str]:
+        limits = []
+        disk_is_full = usage.disk_is_full()
+        if disk_is_full and (failed or not self._disk_was_full):
+            limits.append("disk")
+        self._disk_was_full = disk_is_full
+        if failed and usage.is_at_process_limit():
+            limits.append("processes")
+        return limits
 
     async def complete_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         try:
             await super().complete_request(stream, ident, parent)  # type: ignore[no-untyped-call]
         except Exception:  # Not worth the session's variables.
             self.send_response(stream, "complete_reply", {"status": "ok", "matches": []})  # type: ignore[no-untyped-call]
-
-    def _store(self, code: str, number: int) -> Path:
-        """Write the cell's file. Old ones go, or a long session would fill /run."""
-        CELLS.mkdir(exist_ok=True)
-        path = CELLS / f"cell_{number}{self.suffix}"
-        self._stored[path] = path.write_bytes(code.encode())
-        while len(self._stored) > _CELLS_KEPT or sum(self._stored.values()) > _CELL_BYTES_KEPT:
-            (oldest := next(iter(self._stored))).unlink(missing_ok=True)
-            del self._stored[oldest]
-        return path
 
     def _claim(self, cell: dict[str, Any]) -> None:
         if cell["certificates"]:
@@ -217,22 +230,6 @@ class CellKernel(Kernel):
         os.write(self.position, f'File "{path}", line {line}\n'.encode())
 
 
-def _let_children_settle() -> None:
-    """Wait a moment for processes that are still busy, such as a `tee` with the script's last lines."""
-    deadline = time.monotonic() + 0.2
-    while any(map(_is_running, os.listdir("/proc"))) and time.monotonic() < deadline:
-        time.sleep(0.001)
-
-
-def _is_running(pid: str) -> bool:
-    if not pid.isdigit() or int(pid) in (1, os.getpid()):
-        return False
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in b"RD"
-    except (OSError, IndexError):
-        return False
-
-
 def load_kernel(language: str) -> CellKernel:
-    kernel: CellKernel = importlib.import_module(f"{__package__}.{language}").create()
+    kernel: CellKernel = importlib.import_module(f"{__package__}.{language}.kernel").create()
     return kernel

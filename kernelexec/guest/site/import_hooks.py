@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def find_with_later_finders(finder: "Any", name: str, path: "Any", target: "Any") -> "ModuleSpec | None":
+    """What an import would find if `finder` were not on `sys.meta_path`."""
+    later_finders = sys.meta_path[sys.meta_path.index(finder) + 1 :]
+    specs = (other.find_spec(name, path, target) for other in later_finders)
+    return next(filter(None, specs), None)
+
+
 class PatchingFinder:
     """An entry of `sys.meta_path`. A patch that raises is reported to `on_failure`, and the import goes on."""
 
@@ -22,9 +29,7 @@ class PatchingFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in self._patches:
             return None
-        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later_finders)
-        spec = next(filter(None, specs), None)
+        spec = find_with_later_finders(self, name, path, target)
         is_installed = spec and "packages/" in (spec.origin or "")  # Not a workspace file of that name.
         if spec and spec.loader and is_installed:
             execute = spec.loader.exec_module

@@ -4,7 +4,6 @@ Each top-level expression is evaluated from here with no R frame above it. `sys.
 deferred warnings and the call in an error are then what they are in a script.
 """
 
-import base64
 import ctypes
 import json
 import os
@@ -13,19 +12,17 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ..supervisor import REPORT_POSITION
-from .base import CellKernel, Outcome
-from .streams import write_all
+from ...supervisor import REPORT_POSITION
+from ..base import Cell, CellKernel, Outcome
+from ..streams import write_all
+from . import pages
 
 _R_HOME = "/usr/lib/R"
-_PAGES = Path("/run/r-pages")
 _LONGEST_VALUE = 1 << 20
-_ONE_COLOUR = b"\0\0\0\3PLTE"
 _STDOUT = 0
 
 
 class RKernel(CellKernel):
-    suffix = ".R"
     rehearsal = "invisible(NULL)"
     implementation = "kernelexec-r"
     banner = "R"
@@ -38,9 +35,10 @@ class RKernel(CellKernel):
         self._start_r()
         self._library = self._r.baseenv["new.env"](parent=self._r.baseenv[".BaseNamespaceEnv"])
         self._publisher = self._library["publish"] = self._r.rternalize(self._publish)  # R's is a weak hold.
-        self._library["pages"] = self._r.StrSexpVector([str(_PAGES)])
-        for name in ("r_cells.R", "r_plots.R", "r_tools.R"):
+        self._library["pages"] = self._r.StrSexpVector([str(pages.FOLDER)])
+        for name in ("cells.R", "displays.R", "plots.R", "preloaded.R", "tools.R"):
             self._r.baseenv["sys.source"](str(Path(__file__).with_name(name)), self._library)
+        self._pages = pages.Pages(lambda page: [Path(name) for name in self._library["saved_copy"](page)])
         self._warnings_call = self._library["warnings_call"]()
 
     def _start_r(self) -> None:
@@ -81,8 +79,11 @@ class RKernel(CellKernel):
         signal.signal(REPORT_POSITION, signal.SIG_IGN)  # The line is written before each expression.
         signal.signal(signal.SIGPIPE, lambda *_: None)  # Python ignores it, and so would R's children.
         ctypes.CDLL(None).srand(int.from_bytes(os.urandom(3)))  # tempfile() draws on this.
-        _PAGES.mkdir(exist_ok=True)
-        self._library["enter"](int.from_bytes(os.urandom(4)) >> 1, request["cpus"])
+        pages.FOLDER.mkdir(exist_ok=True)
+        for left_over in pages.FOLDER.iterdir():  # By an earlier kernel of the session.
+            left_over.unlink()
+        pages.let_forks_draw()
+        self._library["enter"](int.from_bytes(os.urandom(4)) >> 1)
 
     def rehearse(self, path: Path) -> None:
         self._top_level("parse_call", str(path))
@@ -109,22 +110,14 @@ class RKernel(CellKernel):
     def _publish(self, kind: Any, content: Any) -> Any:
         if kind[0] == "pages":
             self._show_pages()
-        elif kind[0] == "files":
-            self.bring_files_home()
         else:
             self.send_response(self.iopub_socket, kind[0], json.loads(content[0]))  # type: ignore[no-untyped-call]
         return kind
 
     def _show_pages(self) -> None:
-        for page in sorted(_PAGES.glob("*.png")):
-            if data := page.read_bytes():  # A page is empty until it is finished.
-                page.unlink()
-                if data[33:41] != _ONE_COLOUR:  # Measuring text opens a page, and draws nothing on it.
-                    saved = [Path(name) for name in self._library["saved_copy"](page.name)]
-                    data = next((path.read_bytes() for path in saved if path.is_file()), data)
-                    self.display(
-                        {"image/png": base64.b64encode(data).decode(), "text/plain": "plot without title"}
-                    )
+        if self.streams.in_kernel:  # A forked worker has no way to send them.
+            for bundle in self._pages.finished():
+                self.display(bundle)
 
     def _top_level(self, step: str, *arguments: Any, scope: Any = None) -> bool:
         """Evaluate the call that `step` makes, as R's own prompt would. False if it failed."""
@@ -154,17 +147,18 @@ class RKernel(CellKernel):
         )
         self._printing_warnings = False
 
-    def run_cell(self, path: Path, code: str, last: bool) -> Outcome:
+    def run_cell(self, cell: Cell) -> Outcome:
+        path, last = cell.path, cell.is_last
         words = [b"R", b"--no-echo", b"--no-restore", b"--file=" + bytes(path)]  # As Rscript would have them.
         self._libr.R_set_command_line_arguments(len(words), (ctypes.c_char_p * len(words))(*words))
         self._api.R_interrupts_pending = 0
         self.started()
-        cell = self._library["cell"]
+        state = self._library["cell"]
         ok = self._top_level("parse_call", str(path))
-        for index, line in enumerate(list(cell["lines"]) if ok else (), 1):
+        for index, line in enumerate(list(state["lines"]) if ok else (), 1):
             self.write_position(path, line)
             ok = self._top_level("expression_call", index)
-            if ok and cell["visible"][0]:
+            if ok and state["visible"][0]:
                 ok = self._print_value()
             self._print_warnings()
             if not (ok := ok or self._library["carries_on"]()[0]):
@@ -178,7 +172,12 @@ class RKernel(CellKernel):
 
     def _failure(self) -> Outcome:
         code, message, *lines = self._library["failure"]()
-        return Outcome(int(code), "ERROR", message, tuple(lines))
+        lacks_package = self._library["lacks_package"]()[0]
+        return Outcome(int(code), "ERROR", message, tuple(lines), lacks_package=lacks_package)
+
+    def after_reply(self) -> None:
+        for name in self._library["restore_last_page"]():
+            self._pages.note_restored(name)
 
     async def do_complete(self, code: str, cursor_pos: int) -> dict[str, Any]:
         word, *matches = self._library["complete"](code[:cursor_pos].rpartition("\n")[2])

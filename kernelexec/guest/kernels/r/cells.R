@@ -1,4 +1,4 @@
-# The R side of running a cell. Each *_call function returns a call for r.py to evaluate at top level.
+# The R side of running a cell. Each *_call function returns a call for kernel.py to evaluate at top level.
 # They hold functions instead of their names, so that a cell's own definitions cannot get in the way.
 
 cell <- new.env()
@@ -32,7 +32,7 @@ guarded <- function(...) {
 }
 
 read_cell <- function(path) {
-  cell$condition <- NULL
+  cell$condition <- cell$calls <- NULL
   cell$expressions <- tryCatch(
     parse(path, keep.source = getOption("keep.source"), encoding = "UTF-8"),
     error = function(e) simpleError(conditionMessage(e))
@@ -68,16 +68,6 @@ set_last_value <- function(value) {
 # data.table looks for exactly this shape of call, to keep quiet after `:=`.
 print_call <- function() guarded(call_of(if (isS4(printing$x)) methods::show else print, quote(x)))
 
-rich_forms <- function(value) {
-  small <- is.data.frame(value) || is.atomic(value) || utils::object.size(value) < 1e5
-  types <- if (small) setdiff(getOption("jupyter.display_mimetypes"), "text/plain")
-  forms <- lapply(repr::mime2repr[types], function(represent) {
-    tryCatch(suppressWarnings(represent(value)), error = function(e) NULL)
-  })
-  forms <- Filter(function(form) is.character(form) && length(form) == 1L && validUTF8(form), forms)
-  vapply(forms, enc2utf8, "")
-}
-
 forms_call <- function() guarded(call_of(function() printing$forms <- rich_forms(printing$x)))
 
 warnings_call <- function() internal("printDeferredWarnings")
@@ -87,12 +77,18 @@ end_cell <- function(last, ok) {
   if (last && ok && is.function(get0(".Last", globalenv(), inherits = FALSE))) globalenv()$.Last()
   # A script that failed would have let go of these, and they would swallow the next cell's output.
   if (!ok) for (level in seq_len(sink.number())) sink()
-  if (last || !ok) grDevices::graphics.off() else close_pages()
+  if (last) close_pages() else end_pages()
+  if (last || !ok) for (device in setdiff(grDevices::dev.list(), own_devices())) grDevices::dev.off(device)
   publish("pages", "")
   plots$saved <- list()
 }
 
 end_call <- function(last, ok) guarded(call_of(end_cell, last, ok))
+
+lacks_package <- function() {
+  installing <- vapply(cell$calls, function(call) identical(call[[1L]], quote(install.packages)), TRUE)
+  inherits(cell$condition, "packageNotFoundError") || any(installing)
+}
 
 # The exit code, the message, and the lines of the report.
 failure <- function() {
@@ -112,17 +108,6 @@ failure <- function() {
   iconv(c("1", message, paste0(heading, message), trail), "UTF-8", "UTF-8", sub = "byte")
 }
 
-send <- function(kind, content) {
-  publish(kind, as.character(jsonlite::toJSON(content, auto_unbox = TRUE, force = TRUE, digits = NA)))
-  invisible()
-}
-
-display_bundle <- function(data, metadata = NULL) {
-  data <- lapply(data, function(form) if (is.raw(form)) jsonlite::base64_enc(form) else form)
-  send("display_data", list(data = data, metadata = if (length(metadata)) metadata else setNames(list(), character())))
-}
-setNames <- stats::setNames
-
 complete <- function(line) {
   utils:::.assignLinebuffer(line)
   utils:::.assignEnd(nchar(line))
@@ -135,33 +120,27 @@ preload <- function(libraries) {
   # Or each fork would compile them for itself.
   own <- environment(preload)
   for (name in ls(own)) if (typeof(own[[name]]) == "closure") own[[name]] <- compiler::cmpfun(own[[name]])
-  present <- vapply(c("repr", "IRdisplay", libraries), requireNamespace, TRUE, quietly = TRUE)
-  for (value in list(1.5, "warm", utils::head(datasets::iris))) rich_forms(value)
-  if (isTRUE(present["ggplot2"])) warm_up_ggplot()
+  preload_hidden(function() {
+    present <- vapply(c("repr", "IRdisplay", libraries), requireNamespace, TRUE, quietly = TRUE)
+    for (value in list(1.5, "warm", utils::head(datasets::iris))) rich_forms(value)
+    if (isTRUE(present["ggplot2"])) warm_up_ggplot()
+  })
   suppressWarnings(rm(".Random.seed", envir = globalenv()))
   invisible(gc())
 }
 
-rehearse <- function() if (isNamespaceLoaded("repr")) rich_forms(1.5)
+rehearse <- function() {
+  if (!"repr" %in% preloaded$hidden) return()
+  rich_forms(1.5)
+  hide_namespaces()
+}
 
-enter <- function(seed, cpus) {
+enter <- function(seed) {
   tempdir(check = TRUE)
   # R would seed itself from the clock and the pid, which is the same in every sandbox.
   set.seed(seed)
-  if (isNamespaceLoaded("data.table")) data.table::setDTthreads(cpus)
   # quit() runs this, so that the open plot still comes out.
-  reg.finalizer(cell, function(...) {
-    end_cell(FALSE, FALSE)
-    publish("files", "")
-  }, onexit = TRUE)
+  reg.finalizer(cell, function(...) end_cell(last = TRUE, ok = FALSE), onexit = TRUE)
 }
 
-options(
-  jupyter.in_kernel = TRUE,
-  jupyter.rich_display = TRUE,
-  jupyter.display_mimetypes = c("text/plain", "text/html", "text/markdown", "text/latex"),
-  jupyter.base_display_func = display_bundle,
-  jupyter.clear_output_func = function(wait = TRUE) send("clear_output", list(wait = wait)),
-  keep.parse.data = FALSE,
-  pillar.width = Inf
-)
+options(keep.parse.data = FALSE)

@@ -14,10 +14,11 @@ from typing import Any
 from bash_kernel.display import CONTENT_DATA_PREFIXES, build_cmds, extract_contents
 from bash_kernel.kernel import BashKernel
 
-from .. import linux
-from ..supervisor import REPORT_POSITION
-from .base import CellKernel, Outcome
-from .streams import set_aside
+from ... import linux
+from ...supervisor import REPORT_POSITION
+from .. import usage
+from ..base import Cell, CellKernel, Outcome
+from ..streams import set_aside
 
 _HERE = Path(__file__).parent
 _STATE = Path("/run/bash-state")
@@ -28,7 +29,9 @@ _HELPERS = build_cmds().replace(">&2", '>&"$__kernel_reports"; builtin read -r -
 
 
 # Traps that are cleared inside a function come back when it returns.
-_END_OF_CELL = "{ __kernel_status=$?; builtin trap - ERR DEBUG RETURN; set --; __kernel_done; } &>/dev/null"
+_END_OF_CELL = (
+    "{ __kernel_status=$?; \\builtin trap - ERR DEBUG RETURN; \\set --; __kernel_done; } &>/dev/null"
+)
 
 
 def _pipe() -> tuple[int, int]:
@@ -40,12 +43,10 @@ def _pipe() -> tuple[int, int]:
 
 
 class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
-    suffix = ".sh"
-
     def __init__(self) -> None:
         super().__init__()
         self._known_display_ids: set[str] = set()
-        self._prelude = f"{_HELPERS}\n{(_HERE / 'bash_prelude.sh').read_text()}"
+        self._prelude = f"{_HELPERS}\n{(_HERE / 'prelude.sh').read_text()}"
         self._shell: subprocess.Popen[bytes] | None = None
         self.bashwrapper = self
 
@@ -75,7 +76,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         # A program, so that xargs can call it too.
         with contextlib.suppress(FileExistsError):
             os.makedirs("/run/bin", exist_ok=True)
-            os.symlink(_HERE / "bash_tool.sh", f"/run/bin/{name}")
+            os.symlink(_HERE / "tool.sh", f"/run/bin/{name}")
         self._prelude += (
             f'function {name} {{ /run/bin/{name} "$@"; }}\n'  # Or a builtin of that name would win.
         )
@@ -107,7 +108,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         os.close(self._commands)
         self._shell = None
 
-    def run_cell(self, path: Path, code: str, last: bool) -> Outcome:
+    def run_cell(self, cell: Cell) -> Outcome:
+        path, code, last = cell.path, cell.code, cell.is_last
         if last and not self._shell:
             self._spawn(str(path))  # With nothing to keep, the cell simply is a script.
         else:
@@ -120,13 +122,15 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self.started()
         status = self._wait()
         self._interruptible = False
+        if not last and ">(" in code:  # Only a cell with a process substitution is worth the wait.
+            usage.wait_for_busy_processes()
         line = None
         if status and _STOPPED.exists():
             if line := _line_of(_STOPPED.read_text(errors="replace"), code):
                 self.write_position(path, line)
             _STOPPED.unlink()
         if last or self._shell is None or self._shell.returncode is None:
-            return Outcome(status)
+            return Outcome(status, line=line)
         self._forget_shell()
         saved = _STATE.exists() and _STATE.stat().st_size > 0
         if not saved:

@@ -28,7 +28,6 @@ __kernel_save() {
     {
         builtin printf 'builtin cd -- %q\n' "$PWD"
         builtin shopt -p
-        builtin alias -p
         builtin umask -p
         builtin declare -f
         for __kernel_name in $(compgen -v); do
@@ -38,11 +37,13 @@ __kernel_save() {
             *) builtin declare -p "$__kernel_name" ;;
             esac
         done
+        builtin alias -p # Last, or they would be expanded in the functions a second time.
     } >|"$__kernel_state"
 }
 
 __kernel_keep_state() {
-    __kernel_on_exit='{ __kernel_status=$?; set +euvx +o pipefail; __kernel_locals=$(local -p); __kernel_save; } 2>/dev/null'
+    shopt -s expand_aliases # As at a prompt, which is what a session is like.
+    __kernel_on_exit='{ __kernel_status=$?; \set +euvx +o pipefail; __kernel_locals=$(local -p); __kernel_save; } 2>/dev/null'
     builtin trap "$__kernel_on_exit" EXIT
     # A cell's own EXIT trap must not take the place of that one.
     trap() {

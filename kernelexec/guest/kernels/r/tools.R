@@ -1,4 +1,4 @@
-# The host's tools as R functions. python_tools.py describes the protocol.
+# The host's tools as R functions. python/tools.py describes the protocol.
 
 call_tool <- function(name, arguments) {
   labels <- if (is.null(names(arguments))) character(length(arguments)) else names(arguments)

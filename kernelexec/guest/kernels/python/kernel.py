@@ -1,0 +1,180 @@
+"""The Python kernel: ipykernel's, running each cell as a script that may also use what IPython adds."""
+
+import atexit
+import builtins
+import contextlib
+import errno
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from IPython.core.error import UsageError
+
+from ...supervisor import PACKAGES, REPORT_POSITION
+from .. import usage
+from ..base import INTERRUPTED, Cell, CellKernel, Outcome
+from ..cell_file import WORKSPACE
+from . import script_end, tools
+from .libraries import Libraries
+from .patches.matplotlib import show_open_figures
+from .preloaded import modules_in
+from .shell import ScriptShell
+from .tracebacks import user_traceback
+
+_FRAMES_ABOVE_A_CELL = 5  # Counted from `enter`, which is as deep as a request's handler.
+
+
+class PythonKernel(CellKernel, IPythonKernel):
+    rehearsal = "print(*[str(n) for n in range(0)], end='')"
+    shell: Any
+
+    def __init__(self) -> None:
+        self.shell_class = ScriptShell
+        filters = list(warnings.filters)
+        super().__init__()
+        atexit.unregister(self.shell.atexit_operations)
+        warnings.filters[:] = filters  # type: ignore[index]
+        # The threads that this warns of are libzmq's, which a script does not have.
+        warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
+        self._libraries = Libraries(self._note_unfit_patch)
+        self._on_interrupt: Any = signal.default_int_handler
+        self._cell_is_running = False
+        self._is_past_deadline = False
+
+    def _note_unfit_patch(self, module: str, error: Exception) -> None:
+        self.faults.append(f"The patch for {module} does not fit its version ({type(error).__name__})")
+
+    def preload(self, libraries: list[str]) -> None:
+        self._libraries.preload(libraries)
+        with self._libraries.preloaded.hiding():
+            self.shell.display_formatter.format([1.5, "warm"])
+            traceback.format_exception(ValueError())
+
+    def is_shadowed_by(self, folder: str) -> bool:
+        names = modules_in(folder)
+        if folder == PACKAGES:
+            names |= set(os.listdir(PACKAGES))  # A namespace package has no __init__.py.
+            if not names.isdisjoint(sys.modules):
+                return True
+        return not names.isdisjoint(self._libraries.preloaded.sought)
+
+    def enter(self, request: dict[str, Any]) -> None:
+        self.shell.displayhook.pub_socket = self.shell.display_pub.pub_socket = self.iopub_socket
+        self._libraries.make_fresh(request["cpus"])
+        sys.path[:] = [path for path in sys.path if path != "/opt/kernelexec"]
+        if os.listdir(PACKAGES) and PACKAGES not in sys.path:
+            sys.path.insert(0, PACKAGES)
+        sys.path.insert(0, str(WORKSPACE))
+        sys.path_importer_cache.pop(PACKAGES, None)
+        _discount_own_frames()
+        signal.signal(REPORT_POSITION, self._on_deadline)
+        faulthandler.register(REPORT_POSITION, self.position, all_threads=False, chain=True)
+
+    def _on_deadline(self, *_: Any) -> None:
+        """The host signals at the deadline, and once more if the cell has not stopped and will be killed."""
+        self.streams.flush()
+        if self._is_past_deadline and self._cell_is_running:
+            script_end.flush_open_files()
+        self._is_past_deadline = True
+
+    def rehearse(self, path: Path) -> None:
+        self._guarded(self.shell.run_source, self.rehearsal, str(path))
+        self._guarded(show_open_figures)
+
+    def add_tool(self, name: str, description: str) -> None:
+        builtins.ToolError = tools.ToolError  # type: ignore[attr-defined]
+        self.shell.user_ns[name] = tools.stub(name, description)
+
+    def run_cell(self, cell: Cell) -> Outcome:
+        path = str(cell.path)
+        self.shell.user_ns.update(__file__=path, __loader__=SourceFileLoader("__main__", path))
+        sys.argv = [path]
+        self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
+        self._is_past_deadline = False
+        self._cell_is_running = True
+        outcome = self._guarded(self._execute, cell)
+        self._cell_is_running = False
+        if not self.streams.in_kernel:
+            self._end_forked_child(outcome)
+        if cell.is_last and self._is_past_deadline:
+            # The kill is near, so files come before figures, and nothing waits for threads.
+            self._guarded(script_end.finish, self.shell.user_ns)
+            self._guarded(show_open_figures)
+            return outcome
+        shown = self._guarded(show_open_figures)
+        if cell.is_last:
+            self._guarded(script_end.join_threads)
+            self._guarded(script_end.finish, self.shell.user_ns)
+        return outcome if outcome.exit_code else shown
+
+    def _end_forked_child(self, outcome: Outcome) -> None:
+        """The cell forked, and this is its child at the end of the script."""
+        self._guarded(script_end.join_threads)
+        self._guarded(script_end.finish, self.shell.user_ns)
+        sys.stderr.write("".join(f"{line}\n" for line in outcome.traceback))
+        self.streams.flush()
+        os._exit(outcome.exit_code)
+
+    def _execute(self, cell: Cell) -> None:
+        self.started()
+        with self.shell.cell_events(cell.code, cell.number), tools.making_every_call():
+            self.shell.run_source(cell.code, str(cell.path))
+
+    def _guarded(self, step: Callable[..., None], *arguments: Any) -> Outcome:
+        """Run user code. Only in here does an interrupt raise, and the user's own handler apply."""
+        resting_handler = signal.getsignal(signal.SIGINT)
+        try:
+            try:
+                signal.signal(signal.SIGINT, self._on_interrupt)
+                step(*arguments)
+            finally:
+                self._on_interrupt = signal.signal(signal.SIGINT, resting_handler)
+        except SystemExit as request:
+            if request.code is None or isinstance(request.code, int):
+                return Outcome((request.code or 0) & 0xFF)
+            self.streams.write_error(f"{request.code}\n".encode(errors="backslashreplace"))
+            return Outcome(1)
+        except BaseException as error:
+            return _failure(error)
+        return Outcome()
+
+
+def _discount_own_frames() -> None:
+    """Give a cell as deep a recursion as a script has."""
+    get_limit, set_limit = sys.getrecursionlimit, sys.setrecursionlimit
+    own_frames = len(list(traceback.walk_stack(sys._getframe()))) + _FRAMES_ABOVE_A_CELL
+    set_limit(get_limit() + own_frames)
+    sys.getrecursionlimit = lambda: get_limit() - own_frames
+    sys.setrecursionlimit = lambda limit: set_limit(min(limit + own_frames, 2**31 - 1))
+
+
+def _failure(error: BaseException) -> Outcome:
+    name = type(error).__name__
+    message = "<unprintable>"
+    with contextlib.suppress(Exception):
+        message = str(error)
+    lines = [f"UsageError: {message}"] if isinstance(error, UsageError) else user_traceback(error)
+    sys.last_value = error
+    if sys.excepthook is not sys.__excepthook__:
+        with contextlib.suppress(BaseException):
+            sys.excepthook(type(error), error, error.__traceback__)
+            lines = [f"{name}: {message}"]
+    outcome = Outcome(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1, name, message, tuple(lines))
+    if isinstance(error, OSError) and error.errno == errno.EMFILE and usage.has_used_all_descriptors():
+        outcome.limits.append("open_files")
+    return outcome
+
+
+def create() -> PythonKernel:
+    sys.modules["debugpy"] = None  # type: ignore[assignment]  # Slow to import, and no client debugs.
+    kernel = PythonKernel()
+    del sys.modules["debugpy"]
+    return kernel

@@ -1,0 +1,48 @@
+"""Libraries in the Python kernel: patched as they are imported, preloaded, and made fresh in each fork."""
+
+import contextlib
+import gc
+import importlib
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable
+
+from ...site.import_hooks import PatchingFinder
+from .patches import PATCHES, REFRESHES, WARM_UPS
+from .preloaded import Preloaded
+
+
+class Libraries:
+    def __init__(self, on_unfit_patch: Callable[[str, Exception], None]) -> None:
+        sys.meta_path.insert(0, PatchingFinder(PATCHES, on_unfit_patch))
+        self.preloaded = Preloaded(REFRESHES)
+        self._generators: list[random.Random] = []
+        self._template_cpus = os.environ["OPENBLAS_NUM_THREADS"]
+
+    def preload(self, names: list[str]) -> None:
+        # One at a time, so that each is seen to import what it shares with the others.
+        for name in names:
+            with self.preloaded.hiding(), contextlib.suppress(ImportError):  # The image need not have it.
+                module = importlib.import_module(name)
+                if name in WARM_UPS:
+                    WARM_UPS[name](module)
+        self._generators = [item for item in gc.get_objects() if type(item) is random.Random]
+
+    def make_fresh(self, cpus: int) -> None:
+        """Undo what forks of one template would have in common, and fit thread pools to the CPU limit."""
+        loaded = self.preloaded.get
+        for generator in self._generators:
+            generator.seed()
+        tempfile._name_sequence = tempfile.tempdir = None  # type: ignore[attr-defined]
+        if loaded("numpy.random"):
+            loaded("numpy.random").seed()
+        if loaded("multiprocessing.process"):
+            loaded("multiprocessing.process").current_process().authkey = os.urandom(32)
+        if cpus != os.cpu_count():
+            os.cpu_count = os.process_cpu_count = lambda: cpus  # type: ignore[attr-defined]
+        if str(cpus) != self._template_cpus and loaded("threadpoolctl"):
+            loaded("threadpoolctl").threadpool_limits(cpus)
+        if str(cpus) != self._template_cpus and loaded("pyarrow.lib"):
+            loaded("pyarrow.lib").set_cpu_count(cpus)
