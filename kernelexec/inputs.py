@@ -97,6 +97,6 @@ def describe(uploads: Uploads) -> list[Input]:
             data = upload.read()
             room -= size
         with upload.open() if data is None else io.BytesIO(data) as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         inputs.append(Input(name, size, digest, data, upload.executable))
     return inputs

@@ -7,6 +7,7 @@ import http.server
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ import anthropic
 import openai
 import pytest
 from PIL import Image
+from provider_rules import request_faults
 from pydantic import TypeAdapter
 from support import ROOT, web_server
 
@@ -56,10 +58,11 @@ def scripted(*replies):
     class Provider(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
+            faults = list(request_faults(requests[-1]))
+            self.send_response(400 if faults else 200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(left.pop(0)).encode())
+            self.wfile.write(json.dumps({"error": faults} if faults else left.pop(0)).encode())
 
         def log_message(self, *_):
             pass
@@ -314,3 +317,59 @@ def test_a_16_bit_picture_keeps_its_shades_when_it_is_scaled(box):
         io.BytesIO(base64.b64decode(CodeTool(box).handle(use(code))["content"][1]["source"]["data"]))
     )
     assert 120 < image.convert("L").getpixel((1000, 2)) < 135
+
+
+PLOT_THEN_FAIL = "import matplotlib.pyplot as plt; plt.plot([1]); plt.show()\n"
+
+
+def test_the_stand_in_refuses_what_the_provider_does(box):
+    result = CodeTool(box).handle(use(PLOT_THEN_FAIL)) | {"is_error": True}
+    with scripted(DONE) as (url, _), pytest.raises(anthropic.BadRequestError, match="only text"):
+        anthropic.Anthropic(base_url=url, api_key="test").messages.create(
+            model="m", max_tokens=9, messages=[{"role": "user", "content": [result]}]
+        )
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", SLOW])
+def test_a_cell_that_plots_and_then_fails_does_not_break_the_conversation(box, ending):
+    box.warm(PLOT_THEN_FAIL)
+    tool = CodeTool(box, timeout=1)
+    with scripted(claude(use(PLOT_THEN_FAIL + ending)), DONE) as (url, requests):
+        anthropic.Anthropic(base_url=url, api_key="test").beta.messages.tool_runner(
+            model="m", max_tokens=9, tools=[tool.for_runner()], messages=[{"role": "user", "content": "Go"}]
+        ).until_done()
+    (result,) = requests[1]["messages"][-1]["content"]
+    assert result["is_error"]
+    assert re.search(r"'figure-1.png' \(.*, not shown\)", result["content"][-1]["text"])
+    assert tool.run({"code": PLOT_THEN_FAIL + ending}, provider="openai").images
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat"])
+def test_a_long_description_fits_azure_and_loses_nothing(box, provider):
+    def price(sku: str) -> float:
+        """An item's price."""
+
+    tool = CodeTool(box, tools=[price], files={f"input-{n}.csv": b"" for n in range(50)})
+    definition = tool.definition(provider)
+    assert list(request_faults({"tools": [definition]})) == []
+    assert all(json.dumps(line)[1:-1] in json.dumps(definition) for line in tool.description.splitlines())
+
+
+def test_each_of_several_calls_at_once_has_its_own_files():
+    cells = [f"open('{n}.txt', 'w').write('x')" for n in range(4)]
+    heard = []
+
+    async def main():
+        async with kernelexec.AsyncInterpreter() as box:
+            tool = CodeTool(box, on_result=heard.append)
+            await tool.handle_all(map(use, cells))
+            return await asyncio.gather(*(tool.run({"code": cell}) for cell in cells))
+
+    results = [answer.result for answer in asyncio.run(main())]
+    for group in (results, heard[:4]):
+        assert [result.attachments[0].name for result in group] == ["0.txt", "1.txt", "2.txt", "3.txt"]
+
+
+def test_the_model_is_told_of_the_result_among_many_small_files(box):
+    code = "mkdir .git parts; for n in $(seq 600); do echo 1 | tee .git/$n > parts/$n; done; seq 999 > totals.csv"
+    assert "'totals.csv'" in CodeTool(box).run({"code": code, "language": "bash"}).texts[0]

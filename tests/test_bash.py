@@ -41,7 +41,7 @@ def test_a_job_can_be_waited_for_in_a_later_cell(box):
 def test_display_helpers_keep_their_place_and_can_update(box):
     code = "echo a; echo '<i>1</i>' | displayHTML id; echo b; echo '<i>2</i>' | displayHTML id; echo junk | display"
     result = box.run(code, language="bash")
-    assert result.output.startswith("a\n<i>2</i>\n\nb\ndisplay: the input is not")
+    assert result.output.startswith("a\n2\nb\ndisplay: the input is not")
 
 
 def test_completion_knows_the_shells_state_and_runs_nothing(box):
@@ -79,3 +79,10 @@ def test_what_a_script_sets_up_for_itself_lasts_one_cell(box, cell, stdout, code
             session.run("false; for word in $(echo a b) $# $kept; do echo $word; done; exit").output
             == "a\nb\n0\n1\n"
         )
+
+
+def test_aliases_outlast_the_shell_and_cannot_break_it(box):
+    with box.session(language="bash") as session:
+        session.run("alias echo='echo said' set=false\nf() { echo 1; }\nexit")
+        for _ in range(2):
+            assert session.run("f; echo 2; exit").output == "said 1\nsaid 2\n"

@@ -1,6 +1,7 @@
 """`kernelexec mcp` and the server's /mcp, with the SDK's own client."""
 
 import asyncio
+import base64
 import fcntl
 import os
 import re
@@ -9,8 +10,9 @@ import sys
 import httpx2
 import nbformat
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from provider_rules import mcp_result_faults
 from support import eventually, processes_with
 
 
@@ -20,20 +22,25 @@ def over_stdio(*words):
     )
 
 
+def over_http(server):
+    http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {server.token}"}, timeout=60)
+    return streamable_http_client(f"{server.url}/mcp", http_client=http)
+
+
 @pytest.fixture(params=["stdio", "stdio legacy", "http", "http legacy"])
 def client(request, box, tmp_path):
     transport = over_stdio("--out", tmp_path)
     if "http" in request.param:
-        server = request.getfixturevalue("server")
-        http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {server.token}"}, timeout=60)
-        transport = streamable_http_client(f"{server.url}/mcp", http_client=http)
+        transport = over_http(request.getfixturevalue("server"))
     return Client(transport, mode="legacy" if "legacy" in request.param else "auto")
 
 
 def test_a_client_gets_images_progress_sessions_and_cancellation(client):
     async def main():
         async def call(name="code_interpreter", **arguments):
-            return await client.call_tool(name, arguments, progress_callback=hear)
+            result = await client.call_tool(name, arguments, progress_callback=hear)
+            assert list(mcp_result_faults(result)) == []
+            return result
 
         async def hear(progress, total, message):
             heard.append(message)
@@ -92,3 +99,52 @@ def test_it_answers_while_the_image_is_being_built(tmp_path):
         fcntl.flock(lock, fcntl.LOCK_EX)  # A build waits here for as long as the test likes.
         result = asyncio.run(main())
     assert (result.is_error, "being built" in result.content[0].text) == (True, True)
+
+
+def test_over_http_the_client_can_get_a_calls_files(server):
+    async def main():
+        async with Client(over_http(server)) as client:
+            code = "for n in 1 2 3 4 5 6; do echo $n > $n.txt; done; printf '\\0\\377' > 'a b?.bin'"
+            result = await client.call_tool("code_interpreter", {"code": code, "language": "bash"})
+            urls = re.findall(r"http://\S+", result.content[-1].text)
+            url = next(url for url in urls if url.endswith(".bin"))
+            with pytest.raises(MCPError, match="no such file"):
+                await client.read_resource(url + "x")
+            return url, urls[-1], (await client.read_resource(url)).contents[0]
+
+    url, folder, resource = asyncio.run(main())
+    token = {"Authorization": f"Bearer {server.token}"}
+    assert base64.b64decode(resource.blob) == httpx2.get(url, headers=token).content == b"\0\377"
+    assert len(httpx2.get(folder, headers=token).json()["files"]) == 7
+    assert httpx2.get(url).status_code == 401
+
+
+def test_kept_files_give_way_to_newer_ones_and_expire():
+    from kernelexec import Attachment, MissingFileError
+    from kernelexec.server.file_store import FileStore
+
+    file = Attachment("a", "text/plain", bytes(9000))
+    store = FileStore(seconds=60, quota=25_000)
+    first, second, _ = (store.keep([file]) for _ in range(3))
+    assert store.get(second, "a") == file
+    with pytest.raises(MissingFileError):
+        store.get(first, "a")
+    store.seconds = 0
+    with pytest.raises(MissingFileError, match="kept for 0 seconds"):
+        store.get(second, "a")
+
+
+@pytest.mark.parametrize("ending", ["", "1 / 0"])
+def test_large_pictures_and_text_fit_claude_desktop(server, ending):
+    code = f"""
+import os; from PIL import Image
+for n in range(6): display(Image.frombytes('RGB', (900, 900), os.urandom(900 * 900 * 3)))
+print('😀' * 99_999); {ending}"""
+
+    async def main():
+        async with Client(over_http(server)) as client:
+            return await client.call_tool("code_interpreter", {"code": code})
+
+    result = asyncio.run(main())
+    assert list(mcp_result_faults(result)) == []
+    assert sum(block.type == "image" for block in result.content) == (0 if ending else 6)

@@ -5,6 +5,8 @@ import io
 import pytest
 from PIL import Image
 
+from kernelexec.names import cell_file_name
+
 PLOT = "import matplotlib.pyplot as plt\n"
 
 
@@ -23,7 +25,10 @@ PLOT = "import matplotlib.pyplot as plt\n"
         ("    print('indented')", "indented\n"),
         ("display(1, 'two')", "1\n'two'\n"),
         ("from IPython.display import Markdown; Markdown('**bold**')", "**bold**\n"),
-        ("from IPython.display import HTML; HTML('<script>x()</script><b>hi</b>')", "<b>hi</b>\n"),
+        (
+            "from IPython.display import HTML; HTML('<script>x()</script><b>hi</b>')",
+            "hi\n[figure: figure-1.html]\n",
+        ),
         ("print('\\x1b[31mred\\x1b[0m\\x1b]0;title\\x07')", "red\n"),
         (
             "import sys; print('a', end=''); print('b', end='', file=sys.stderr); display('c'); print('d')",
@@ -54,7 +59,7 @@ def test_a_traceback_has_the_users_own_line_numbers(box):
     result = box.run("\n\n%env A=1\nimport asyncio\nawait asyncio.sleep(0)\nraise KeyError('k')")
     assert result.error.traceback.splitlines() == [
         "Traceback (most recent call last):",
-        '  File "/run/cells/cell_1.py", line 6, in <module>',
+        f'  File "/work/{cell_file_name(result.code, 1, ".py")}", line 6, in <module>',
         "    raise KeyError('k')",
         "KeyError: 'k'",
     ]
@@ -215,3 +220,53 @@ def test_a_cursor_out_of_range_is_refused_and_costs_no_state(box):
         with pytest.raises(ValueError, match="cursor"):
             session.complete("ans", 4)
         assert session.complete("ans")["matches"] == ["answer"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "output"),
+    [
+        (["%pushd /tmp", "%popd", "%pwd"], "'/work'\n"),
+        (["%cd /tmp", "%cd -"], "/work\n"),
+        (["1", "2", "3", "_, __, ___, _1, Out[2], In[-2], _i"], "(3, 2, 1, 1, 2, '3', '3')\n"),
+        (["_ = 'mine'", "1", "_"], "'mine'\n"),
+        (["a = 1", "b = 2", "%history -n"], "   1: a = 1\n   2: b = 2\n   3: %history -n\n"),
+        (["get_ipython().ast_node_interactivity = 'all'", "1\nx = 2\nfor n in 3, 4: n"], "1\n3\n4\n"),
+        (["from IPython import InteractiveShell as S; S.ast_node_interactivity = 'all'", "1\n2"], "1\n2\n"),
+        (["%config InteractiveShell.ast_node_interactivity = 'last_expr_or_assign'", "1\nx = 2"], "2\n"),
+        (["%config InteractiveShell.ast_node_interactivity = 'none'", "1"], ""),
+        (
+            [
+                "on = get_ipython().events.register\non('pre_run_cell', lambda info: print(info.raw_cell))\n"
+                "on('post_run_cell', lambda result: print(result.success, result.result))",
+                "6 * 7",
+            ],
+            "6 * 7\n42\nTrue 42\n",
+        ),
+        (["x = 1", "%reset -f", "%cd -q /tmp", "'x' in globals()"], "False\n"),
+    ],
+)
+def test_what_notebooks_expect_of_ipython_works(box, cells, output):
+    with box.session() as session:
+        results = [session.run(cell).raise_for_status() for cell in cells]
+    assert results[-1].output == output
+
+
+@pytest.mark.parametrize("cell", ["%debug", "%%debug\nx = 1", "%pdb on", "%load a.py", "%edit", "%gui qt"])
+def test_a_magic_that_cannot_work_says_so(box, cell):
+    result = box.run(cell)
+    assert "cannot work here" in result.output
+    assert result.status == ("ok" if cell.startswith(("%pdb", "%gui")) else "error")
+
+
+@pytest.mark.parametrize("module", ["auto", "notebook", "autonotebook"])
+def test_every_tqdm_bar_is_a_plain_one(box, module):
+    result = box.run(f"from tqdm.{module} import tqdm, trange\nfor _ in tqdm([1]), trange(2): list(_)")
+    assert [line[:5] for line in result.output.splitlines() if line] == ["100%|"] * 2
+
+
+def test_a_figure_that_is_open_at_the_deadline_is_kept(box):
+    box.warm(PLOT)
+    result = box.run(
+        PLOT + "plt.figure(figsize=(1, 1)).text(0, 0, 'a'); import time; time.sleep(60)", timeout=0.5
+    )
+    assert (result.status, len(result.images)) == ("timeout", 1)

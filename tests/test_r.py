@@ -123,3 +123,66 @@ def test_a_failed_cell_leaves_no_sink_or_device_to_swallow_the_next(box):
     with box.session(language="r") as session:
         session.run("sink('a.txt'); png('a.png'); plot(1); stop('x')")
         assert session.run("1 + 1; plot(2)").output == "[1] 2\n[image: figure-1.png]\n"
+
+
+def pixels(picture):
+    return Image.open(io.BytesIO(picture.data)).convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("cells", "as_one_cell"),
+    [
+        (
+            ["plot(cars)", "1", "abline(h = 50)", "legend('top', 'a', pch = 1)"],
+            "plot(cars); abline(h = 50); legend('top', 'a', pch = 1)",
+        ),
+        (["plot(cars); stop('late')", "curve(x^2, add = TRUE)"], "plot(cars); curve(x^2, add = TRUE)"),
+        (["plot(1)", "par(new = TRUE); plot(1:2)"], "plot(1); par(new = TRUE); plot(1:2)"),
+        (["lattice::xyplot(1 ~ 1)", "grid::grid.text('a')"], "lattice::xyplot(1 ~ 1); grid::grid.text('a')"),
+        (["par(mfrow = 1:2); plot(1)", "plot(cars)"], "plot(cars)"),
+        (["plot(1)", "par(mfrow = 1:2); plot(1); plot(2)"], "par(mfrow = 1:2); plot(1); plot(2)"),
+        (["plot(1)", "layout(cbind(1, 1, 2)); plot(1); plot(2)"], "layout(cbind(1, 1, 2)); plot(1); plot(2)"),
+        (["plot(cars)", "plot(cars)"], "plot(cars)"),
+        (["plot(cars)", "kept <- recordPlot()", "plot(1)", "kept"], "plot(cars)"),
+        (
+            ["plot(cars)", "dev.copy(png, 'a.png'); dev.off()"],
+            "png('a.png', bg = 'white'); plot(cars); dev.off()",
+        ),
+    ],
+)
+def test_a_later_cell_can_add_to_the_last_plot_or_start_afresh(box, cells, as_one_cell):
+    with box.session(language="r") as session:
+        *_, last = [session.run(cell) for cell in cells]
+        assert session.run("1; graphics.off()").images == []
+    assert list(map(pixels, last.images)) == list(map(pixels, box.run(as_one_cell, language="r").images)), (
+        last.output
+    )
+
+
+def test_dev_new_sets_the_size_of_its_pages(box):
+    pages = box.run("dev.new(width = 5, height = 2); plot(1); plot(2)", language="r").images
+    assert [Image.open(io.BytesIO(page.data)).size for page in pages] == [(600, 240)] * 2
+
+
+@pytest.mark.parametrize("types", [["image/svg+xml"], ["image/png", "image/svg+xml"], ["image/jpeg"]])
+def test_plots_come_in_the_types_that_are_asked_for(box, types):
+    code = f"options(jupyter.plot_mimetypes = c({str(types)[1:-1]})); plot(1); par(mfrow = 1:2); plot(2); plot(3)"
+    outputs = box.run(code, language="r").outputs
+    assert [set(output["data"]) for output in outputs] == [{"text/plain", *types}] * 2
+
+
+def test_a_plot_that_is_open_at_the_deadline_is_kept(box):
+    result = box.run("plot(cars); Sys.sleep(60)", language="r", timeout=1)
+    assert (result.status, len(result.images)) == ("timeout", 1)
+
+
+def test_en_us_sorts_and_counts_as_en_us(box):
+    code = "invisible(Sys.setlocale('LC_ALL', 'en_US.UTF-8')); cat(sort(c('B', 'a')), Sys.localeconv()[['currency_symbol']])"
+    assert box.run(code, language="r").output == "a B $"
+    assert box.run("printf 'B\\na\\n' | LC_ALL=en_US.UTF-8 sort", language="bash").output == "a\nB\n"
+
+
+def test_advice_on_packages_comes_only_when_one_is_missing(box):
+    assert "image spec" in box.run("library(nope)", language="r").output
+    assert "image spec" in box.run("install.packages('nope')", language="r").output
+    assert "image spec" not in box.run("stop('there is no package called x')", language="r").output

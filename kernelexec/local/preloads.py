@@ -11,7 +11,7 @@ from ..sandbox.runtime import Template
 
 _DATA = ("numpy", "numpy.random", "pandas", "matplotlib", "matplotlib.pyplot")
 _SCIENCE = (
-    "scipy.stats", "scipy.optimize", "seaborn", "statsmodels.api", "statsmodels.formula.api", "sklearn.cluster",
+    "scipy.optimize", "scipy.stats", "seaborn", "statsmodels.api", "statsmodels.formula.api", "sklearn.cluster",
     "sklearn.datasets", "sklearn.ensemble", "sklearn.linear_model", "sklearn.metrics", "sklearn.pipeline",
 )  # fmt: skip
 _BY_MENTION = {

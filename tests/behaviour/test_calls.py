@@ -1,6 +1,7 @@
 """What holds for a call in every language, on every backend."""
 
 import json
+import os
 import time
 
 import nbformat
@@ -116,6 +117,15 @@ def test_a_plot_saved_under_tmp_comes_back_and_other_temporary_files_do_not(box)
         "png('/tmp/p.png'); plot(1); invisible(dev.off()); writeLines('x', '/tmp/x.txt')", language="r"
     )
     assert [attachment.name for attachment in result.attachments] == ["tmp/p.png"]
+    assert "outside the workspace: '/tmp/x.txt' (2 bytes)." in result.output
+
+
+def test_a_file_left_at_home_is_named_and_scratch_files_are_not(box):
+    code = "seq 3 | tee ~/totals.csv ~/.history ~/.cache/x $(mktemp) > /dev/null"
+    assert box.run(code, language="bash").output == (
+        "[Not attached, as they are outside the workspace: '/home/user/totals.csv' (6 bytes). "
+        "Write to /work to hand a file over.]\n"
+    )
 
 
 def test_nothing_passes_from_one_call_to_the_next(box, language):
@@ -159,10 +169,9 @@ def test_traps_in_the_workspace_are_not_followed(box):
         mkdir shut; echo secret > shut/file; chmod 000 shut/file shut; touch $'bad\\xff'
     """
     result = box.run(code, language="bash")
-    assert [(a.name, a.data) for a in result.attachments] == [("shut/file", b"secret\n")]
+    assert [(a.name, a.data) for a in result.attachments] == [("bad%FF", b""), ("shut/file", b"secret\n")]
     assert result.truncated
     assert "'sparse' (1024 GiB)" in result.output
-    assert "bad\\udcff" in result.output
 
 
 def test_attachments_past_the_limit_are_named(box):
@@ -219,7 +228,31 @@ def test_a_cell_can_take_its_own_folder_for_the_workspace(box, language):
     assert [(attachment.name, attachment.data) for attachment in result.attachments] == [("d/out", b"x")]
 
 
-def test_a_host_program_stays_executable(local_box, tmp_path):
-    (tmp_path / "job.sh").write_text("echo ran")
+def test_a_program_stays_executable_on_its_way_in_and_out(box, tmp_path):
+    (tmp_path / "job.sh").write_text("echo ran; cp project/job.sh copy.sh; touch plain")
     (tmp_path / "job.sh").chmod(0o700)
-    assert local_box.run("project/job.sh", language="bash", files={"project": tmp_path}).output == "ran\n"
+    with box.session(language="bash", files={"project": tmp_path}) as session:
+        assert session.run("project/job.sh").output == "ran\n"
+    result = box.run("project/job.sh", language="bash", files={"project": tmp_path})
+    assert [os.access(file.save(tmp_path / "out"), os.X_OK) for file in result.attachments] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [
+        ("python", "file = open('log', 'w'); file.write('row'); import time; time.sleep(60)"),
+        (
+            "python",
+            "import threading, time; threading.Timer(60, print).start(); f = open('log', 'w'); f.write('row'); time.sleep(60)",
+        ),
+        (
+            "python",
+            "f = open('log', 'w'); f.write('row'); import time\nwhile True:\n try: time.sleep(9)\n except BaseException: pass",
+        ),
+        ("r", "file <- file('log', 'w'); cat('row', file = file); Sys.sleep(60)"),
+        ("bash", "trap 'printf row > log' EXIT; sleep 60"),
+    ],
+)
+def test_the_deadline_keeps_what_is_in_an_open_file(box, language, code):
+    result = box.run(code, language=language, timeout=1)
+    assert (result.status, [(a.name, a.data) for a in result.attachments]) == ("timeout", [("log", b"row")])

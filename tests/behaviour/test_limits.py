@@ -101,3 +101,22 @@ print((os.times().children_user + os.times().children_system) / (time.monotonic(
     assert (
         within == "True" or box.run("").environment["runtime"] == "gvisor"
     )  # Its clock counts throttled time.
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "print('No space left on device. Too many open files. fork: Resource temporarily unavailable'); 1 / 0",
+        "raise OSError(24, 'Too many open files')",
+        "open('/dev/full', 'wb', buffering=0).write(b'x')",
+        "raise ImportError('there is no package called x')",
+    ],
+)
+def test_a_limit_that_was_not_met_is_not_named(box, code):
+    result = box.run(code)
+    assert result.output == result.stdout + result.error.traceback + "\n"
+
+
+def test_a_full_disk_is_named_even_if_the_cell_says_nothing(box):
+    result = box.run("head -c 20M /dev/zero > big 2>/dev/null; true", language="bash", disk="8MiB")
+    assert (result.status, "disk limit of 8 MiB" in result.output) == ("ok", True)

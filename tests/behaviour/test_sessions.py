@@ -160,3 +160,27 @@ def test_a_closed_session_says_so(box):
         pass
     with pytest.raises(kernelexec.ClosedError):
         session.run("1")
+
+
+def test_a_cells_own_file_is_never_listed_and_only_the_latest_is_there(session):
+    for language, code in SET.items():
+        assert session.run(code, language=language).attachments == []
+    assert session.list_files() == {}
+    assert session.run('ls -A | wc -l; dirname "$0"', language="bash").stdout == "1\n/work\n"
+
+
+def test_a_name_that_is_not_utf_8_can_be_listed_and_downloaded(session):
+    result = session.run("printf old > $'caf\\xe9'; printf new > caf%E9", language="bash")
+    assert {a.name: a.data for a in result.attachments} == {"caf%E9": b"new", "caf%E9_": b"old"}
+    assert {name: session.download(name) for name in session.list_files()} == {
+        "caf%E9": b"new",
+        "caf%E9_": b"old",
+    }
+
+
+def test_a_read_only_workspace_does_not_stop_the_next_cell(session, backend):
+    if backend in ("docker", "podman", "gvisor"):
+        pytest.skip("a container's workspace belongs to root, so a cell cannot close it")
+    session.run("chmod 555 /work", language="bash")
+    assert session.run("open(__file__ + '.out', 'w')").error.name == "PermissionError"
+    assert session.run("chmod 755 /work; touch a", language="bash").attachments[0].name == "a"

@@ -139,3 +139,34 @@ def test_a_tool_wins_over_a_builtin_or_program_of_its_name(box):
         box.run("test; head", language="bash", tools={"test": lambda: 1, "head": lambda: 2}).output
         == "1\n2\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        ("value = price('a'); print(type(value), value['total'])", "<class 'dict'> 2.5\n"),
+        ("call = price('a')\n(await call)['total']", "2.5\n"),
+        ("import asyncio; asyncio.run(price('a'))['total']", "2.5\n"),
+        ("import asyncio; asyncio.new_event_loop().run_until_complete(price('a'))['total']", "2.5\n"),
+        ("import asyncio; (await asyncio.create_task(price('a')))['total']", "2.5\n"),
+        ("import asyncio\nasync def main(): price('a')\nasyncio.run(main())", ""),
+        ("import asyncio; held = price('a'); await asyncio.sleep(0)", ""),
+    ],
+)
+def test_a_tool_is_called_once_with_or_without_await(box, code, output):
+    result = box.run(code, tools=[price])
+    assert (result.output, [call.result for call in result.tool_calls]) == (
+        output,
+        [{"sku": "a", "total": 2.5}],
+    )
+
+
+def test_a_failed_call_that_nothing_awaited_fails_the_cell(box):
+    assert box.run("price('none'); await price('a')", tools=[price]).error.name == "ToolError"
+
+
+def test_many_threads_can_call_tools(box):
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor as Pool; len(list(Pool(60).map(slow, range(120))))"
+    )
+    assert box.run(code, tools={"slow": lambda n: time.sleep(0.05)}, timeout=20).output == "120\n"

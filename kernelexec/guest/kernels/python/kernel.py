@@ -22,12 +22,11 @@ from ...supervisor import PACKAGES, REPORT_POSITION
 from .. import usage
 from ..base import INTERRUPTED, Cell, CellKernel, Outcome
 from ..cell_file import WORKSPACE
-from . import script_end, tools
+from . import script_end, tools, tracebacks
 from .libraries import Libraries
 from .patches.matplotlib import show_open_figures
 from .preloaded import modules_in
 from .shell import ScriptShell
-from .tracebacks import user_traceback
 
 _FRAMES_ABOVE_A_CELL = 5  # Counted from `enter`, which is as deep as a request's handler.
 
@@ -158,10 +157,8 @@ def _discount_own_frames() -> None:
 
 def _failure(error: BaseException) -> Outcome:
     name = type(error).__name__
-    message = "<unprintable>"
-    with contextlib.suppress(Exception):
-        message = str(error)
-    lines = [f"UsageError: {message}"] if isinstance(error, UsageError) else user_traceback(error)
+    message = tracebacks.message(error)
+    lines = [f"UsageError: {message}"] if isinstance(error, UsageError) else tracebacks.user_traceback(error)
     sys.last_value = error
     if sys.excepthook is not sys.__excepthook__:
         with contextlib.suppress(BaseException):

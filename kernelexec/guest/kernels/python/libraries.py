@@ -28,6 +28,7 @@ class Libraries:
                 module = importlib.import_module(name)
                 if name in WARM_UPS:
                     WARM_UPS[name](module)
+        self.preloaded.index(names)
         self._generators = [item for item in gc.get_objects() if type(item) is random.Random]
 
     def make_fresh(self, cpus: int) -> None:

@@ -4,9 +4,7 @@ A script starts with none of them in `sys.modules`. So the template records what
 and then hides them all. Importing one brings back just what a real import would have loaded.
 """
 
-import builtins
 import contextlib
-import importlib.util
 import os
 import sys
 import warnings
@@ -17,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from ...site.import_hooks import find_with_later_finders
+from .import_recording import Recording
 
 
 def modules_in(folder: str | os.PathLike[str]) -> set[str]:
@@ -30,72 +29,6 @@ def modules_in(folder: str | os.PathLike[str]) -> set[str]:
     return names
 
 
-class _Recording:
-    """What is imported while it lasts, by which module, and with what effect on the process."""
-
-    def __init__(self, imports: defaultdict[str, set[str]], known: set[str]) -> None:
-        self.loaded_by_parent: set[str] = set()
-        self.filter_owners: dict[Any, str] = dict.fromkeys(warnings.filters, "")
-        self.variable_owners: dict[str, str] = dict.fromkeys(os.environ, "")
-        self._imports = imports
-        self._known = known
-        self._loading = [""]
-        self._bootstrap: Any = sys.modules["_frozen_importlib"]
-        self._real_import = builtins.__import__
-        self._real_load = self._bootstrap._find_and_load
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        # Only the first sees an import of what is loaded already. Only the second sees those from C code.
-        builtins.__import__ = self._import
-        self._bootstrap._find_and_load = self._load
-        try:
-            yield
-        finally:
-            builtins.__import__ = self._real_import
-            self._bootstrap._find_and_load = self._real_load
-
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> ModuleType:
-        module = self._real_import(name, globals, locals, fromlist, level)
-        if level:
-            name = importlib.util.resolve_name("." * level + name, globals.get("__package__"))
-        submodules = [f"{name}.{item}" for item in fromlist or () if f"{name}.{item}" in sys.modules]
-        self._imports[self._loading[-1]].update([name, *submodules])
-        return module
-
-    def _load(self, name: str, *arguments: Any) -> Any:
-        self._imports[self._loading[-1]].add(name)
-        if name in sys.modules:
-            return self._real_load(name, *arguments)
-        parent = name.rpartition(".")[0]
-        if parent:
-            self._imports[name].add(parent)
-        if parent in self._loading and parent in sys.modules:
-            self.loaded_by_parent.add(name)
-        self._note_effects()
-        self._loading.append(name)
-        try:
-            return self._real_load(name, *arguments)
-        finally:
-            self._note_effects()
-            self._loading.pop()
-
-    def _note_effects(self) -> None:
-        """Put whatever is new down to the module that is running."""
-        owner = self._loading[-1]
-        for name in reversed(sys.modules):  # Such as six.moves, which six puts there itself.
-            if name in self._known and name != owner:
-                break
-            self._known.add(name)
-            self._imports[owner].add(name)
-        for entry in warnings.filters:
-            self.filter_owners.setdefault(entry, owner)
-        if len(os.environ) != len(self.variable_owners):
-            self.variable_owners = dict.fromkeys(os.environ, owner) | self.variable_owners
-
-
 class Preloaded:
     """The hidden modules, and the entry of `sys.meta_path` that brings them back."""
 
@@ -104,6 +37,7 @@ class Preloaded:
         self._on_reveal = on_reveal
         self._hidden: dict[str, Any] = {}
         self._imports: defaultdict[str, set[str]] = defaultdict(set)
+        self._all_imports: dict[str, list[str]] = {}
         self._detached: set[str] = set()  # Submodules that are no attribute of their package for now.
         self._filters: list[tuple[str, Any]] = []
         self._variables: list[tuple[str, str, str]] = []
@@ -119,7 +53,7 @@ class Preloaded:
         """In the template: hide all that the block imports."""
         visible = set(sys.modules)
         filters, variables = list(warnings.filters), set(os.environ)
-        recording = _Recording(self._imports, visible | self._hidden.keys())
+        recording = Recording(self._imports, visible | self._hidden.keys())
         recording.filter_owners |= {entry: owner for owner, entry in self._filters}
         recording.variable_owners |= {name: owner for owner, name, _ in self._variables}
         first_seen = set(self._hidden)
@@ -167,7 +101,7 @@ class Preloaded:
         return spec
 
     def _reveal(self, imported: str) -> None:
-        revealed = self._take_with_imports(imported)
+        revealed = {name: self._hidden.pop(name) for name in self._hidden_imports(imported)}
         for name, module in revealed.items():
             sys.modules.setdefault(name, module)
         for name in self._detached.intersection(revealed):
@@ -185,14 +119,25 @@ class Preloaded:
             if name in revealed:
                 refresh(revealed[name])
 
-    def _take_with_imports(self, name: str) -> dict[str, Any]:
-        taken = {}
+    def _hidden_imports(self, name: str) -> list[str]:
+        """`name` and all that it imports, as far as they are hidden."""
+        if name in self._all_imports:
+            return [other for other in self._all_imports[name] if other in self._hidden]
+        found: set[str] = set()
         pending = {name}
         while pending:
-            found = [other for other in pending if other in self._hidden]
-            taken.update({other: self._hidden.pop(other) for other in found})
-            pending = set().union(*(self._imports.get(other, ()) for other in found))
-        return taken
+            found |= pending
+            imported = set().union(*(self._imports.get(other, ()) for other in pending))
+            pending = {other for other in imported - found if other in self._hidden}
+        return list(found & self._hidden.keys())
+
+    def index(self, likely_imports: list[str]) -> None:
+        """Work out these imports ahead. A fork copies each page that it touches, so the names are put together."""
+        copies = {name: name.encode().decode() for name in self._hidden}
+        self._hidden = {copies[name]: module for name, module in self._hidden.items()}
+        packages = [name.partition(".")[0] for name in likely_imports]
+        for name in self._hidden.keys() & {*packages, *likely_imports}:
+            self._all_imports[name] = [copies[other] for other in self._hidden_imports(name)]
 
 
 class _HiddenLoader:

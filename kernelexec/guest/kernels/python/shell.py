@@ -29,6 +29,7 @@ _UNAVAILABLE_MAGICS = {
     **dict.fromkeys(("connect_info", "qtconsole", "subshell"), _NO_CLIENT),
     "gui": "there is no screen",
 }
+_MODE_SWITCHES = ("pdb", "gui")  # A notebook goes on as well without them, so they fail nothing.
 _DIRECTORY_MAGICS = ("cd", "pushd", "popd", "dhist", "reset")
 
 
@@ -64,7 +65,10 @@ class ScriptShell(ZMQInteractiveShell):
 
     def _find_with_lazy_load(self, type_: str, magic_name: str) -> Any:
         if magic_name in _UNAVAILABLE_MAGICS:
-            raise UsageError(f"%{magic_name} cannot work here: {_UNAVAILABLE_MAGICS[magic_name]}.")
+            refusal = f"%{magic_name} cannot work here: {_UNAVAILABLE_MAGICS[magic_name]}."
+            if magic_name not in _MODE_SWITCHES:
+                raise UsageError(refusal)
+            return lambda _line: print(refusal, file=sys.stderr)
         if magic_name in _DIRECTORY_MAGICS:  # They look for this among the globals.
             self.user_ns.setdefault("_dh", [Path.cwd()])
         return super()._find_with_lazy_load(type_, magic_name)
@@ -72,12 +76,13 @@ class ScriptShell(ZMQInteractiveShell):
     @contextlib.contextmanager
     def cell_events(self, code: str, number: int) -> Iterator[None]:
         """Around a cell: add it to the history, and tell extensions such as autoreload."""
-        info = ExecutionInfo(code, True, False, True, None)  # type: ignore[no-untyped-call]
+        info = ExecutionInfo(code, True, False, True, None)
         info.transformed_cell = code
         result = self.last_execution_result = ExecutionResult(info)
         result.execution_count = number
         self.execution_count = number + 1  # As in IPython, where it is the number of the next cell.
         self.history.add_input(code, number)
+        self.logger.log(code, code)  # For %logstart.
         self.events.trigger("pre_execute")
         self.events.trigger("pre_run_cell", info)
         try:

@@ -39,7 +39,8 @@ def _plain(value: Any) -> Any:
 
 def _request(name: str, positional: tuple[Any, ...], named: dict[str, Any]) -> bytes:
     if len(positional) == 1 and isinstance(positional[0], dict) and not named:
-        positional, named = (), positional[0]
+        named = positional[0]
+        positional = ()
     arguments = json.dumps([positional, named] if positional else named, default=_plain)
     return f"{name} {arguments}\n".encode()
 
@@ -122,7 +123,7 @@ class _Call(Coroutine[Any, Any, Any]):
     def send(self, value: Any, /) -> Any:
         return self._started().send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._started().throw(*error)
 
     def close(self) -> None:
@@ -172,7 +173,7 @@ def _let_asyncio_take_values() -> None:
         lambda *calls, **options: gather(*map(_awaitable, calls), **options)
     )
     asyncio.BaseEventLoop.run_until_complete = (  # type: ignore[method-assign]
-        lambda self, future: run_until_complete(self, _awaitable(future))  # type: ignore[assignment,misc]
+        lambda self, future: run_until_complete(self, _awaitable(future))
     )
 
 

@@ -63,9 +63,9 @@ close_pages <- function() {
   })
 }
 
-# What has been done on the current device since the last cell's page was drawn on it. NULL for any other.
+# What has been done on the current device since the last cell's page was drawn on it. NULL on any other page.
 steps_since_restored <- function() {
-  if (!identical(device_file(), plots$restored$file)) return(NULL)
+  if (!identical(open_page(), plots$restored$page)) return(NULL)
   steps <- as.list(grDevices::recordPlot()[[1L]])
   steps[seq_along(steps) > plots$restored$steps]
 }
@@ -89,7 +89,7 @@ restore_last_page <- function() {
   keeping_current_device({
     do.call(open_pages, last$settings)
     try(suppressWarnings(suppressMessages(grDevices::replayPlot(last$plot))), silent = TRUE)
-    plots$restored <- list(file = device_file(), steps = length(grDevices::recordPlot()[[1L]]))
+    plots$restored <- list(page = open_page(), steps = length(grDevices::recordPlot()[[1L]]))
     open_page()
   })
 }

@@ -4,6 +4,7 @@ A figure that is both saved and shown is shown with the saved bytes. It is then 
 host can tell that the display and the file are the same.
 """
 
+import atexit
 import functools
 import io
 import os
@@ -91,10 +92,10 @@ def _render(figure: Any) -> _Picture:
             figure.canvas.print_figure(buffer, format="png", pil_kwargs={"compress_level": 3}, **options)
             bundle["image/png"] = buffer.getvalue()
         elif name == "retina":
-            bundle["image/png"], size = retina_figure(figure, **options)  # type: ignore[no-untyped-call]
+            bundle["image/png"], size = retina_figure(figure, **options)
             picture.metadata = {"image/png": size}
         else:
-            bundle[_INLINE_TYPES[name]] = print_figure(figure, name, **options)  # type: ignore[no-untyped-call]
+            bundle[_INLINE_TYPES[name]] = print_figure(figure, name, **options)
     picture.bundle = bundle
     _keep(figure, picture)
     return picture
@@ -196,6 +197,7 @@ def patch_pyplot(pyplot: Any) -> None:
     for replacement in (show, switch_backend, savefig, pause):
         after_show.replace(pyplot, replacement)
     pyplot.install_repl_displayhook = lambda: None  # It would redraw every figure after each cell.
+    atexit.unregister(pyplot._pylab_helpers.Gcf.destroy_all)  # At a deadline, figures are shown after that.
     after_show.patch_pyplot(pyplot)
 
 

@@ -35,9 +35,8 @@ def replace(module: Any, function: Callable[..., Any]) -> None:
     setattr(module, function.__name__, functools.wraps(getattr(module, function.__name__))(function))
 
 
-@functools.cache
-def _change_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name == "set" or name.startswith("set_") or name in _CHANGES]
+def _change_names(owner: Any) -> list[str]:
+    return [name for name in dir(type(owner)) if name == "set" or name.startswith("set_") or name in _CHANGES]
 
 
 class _Hook:
@@ -84,13 +83,13 @@ class _Successor:
 
     def _hook(self, owner: Any) -> None:
         self._hooked.append(owner)
-        for name in _change_names(type(owner)):
+        for name in _change_names(owner):
             setattr(owner, name, _Hook(owner, name, self._around_method))
 
     def release(self) -> None:
         _successors.pop(self.figure, None)
         for owner in self._hooked:
-            for name in ("gca", *_change_names(type(owner))):
+            for name in ("gca", *_change_names(owner)):
                 vars(owner).pop(name, None)
         self._hooked.clear()
 
