@@ -19,11 +19,10 @@ from typing import Any, ClassVar, NoReturn
 
 import zmq
 from ipykernel.kernelbase import Kernel
-from jupyter_client.jsonutil import json_clean, json_default
-from jupyter_client.session import Session
 
-from ..supervisor import REPORT_POSITION
+from ..constants import REPORT_POSITION, WORKSPACE
 from . import cell_file, usage
+from .messaging import OrderedSession
 from .streams import Streams
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -50,70 +49,31 @@ class Outcome:
     lacks_package: bool = False
 
 
-def _pack(value: Any) -> bytes:
-    try:
-        text = json.dumps(value, default=json_default, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError):
-        text = json.dumps(json_clean(value), ensure_ascii=False)
-    return text.encode(errors="replace")
-
-
-class _OrderedSession(Session):
-    """Numbers each message with a mark in the streams, and waits until the host has each display.
-
-    So a crash loses nothing that was shown, and a slow host holds the kernel back.
-    """
-
-    streams: Streams | None = None
-    unconfirmed = 0
-
-    def send(
-        self, stream: Any, msg_or_type: Any, content: Any = None, parent: Any = None, *_: Any, **__: Any
-    ) -> Any:
-        message = msg_or_type if isinstance(msg_or_type, dict) else self.msg(msg_or_type, content, parent)
-        if not (self.streams and self.streams.in_kernel):
-            return message
-        self.streams.flush()
-        packed = _pack(message["content"])
-        with self.streams.lock:
-            # An interrupt between two frames would leave half a message on the socket.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-            try:
-                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-                numbered = {"content": packed, "metadata": {"mark": self.streams.mark()}}
-                stream.send_multipart(self.serialize(message | numbered))
-                self.unconfirmed += not (is_reply := message["msg_type"].endswith("_reply"))
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            while self.unconfirmed and not is_reply:
-                stream.recv()
-                self.unconfirmed -= 1
-        return message
-
-
-def _bound(context: zmq.Context[Any], listener: int) -> Any:
+def _zmq_socket_on(context: zmq.Context[Any], listener: int) -> Any:
     socket = context.socket(zmq.PAIR)
     socket.setsockopt(zmq.USE_FD, listener)
     socket.bind(f"ipc://@{listener}")
     return socket
 
 
-def _finished(coroutine: Coroutine[Any, Any, Any]) -> None:
+def _run_handler(coroutine: Coroutine[Any, Any, Any]) -> None:
     """Run one of ipykernel's handlers, which never really wait."""
     with contextlib.suppress(StopIteration):
         coroutine.send(None)
 
 
 class CellKernel(Kernel):
+    """A language's kernel overrides the methods from `preload` to `after_reply`, of which it needs only two."""
+
     rehearsal: ClassVar[str] = ""  # A cell that leaves no trace.
     streams: Streams
-    position: int
+    position: int  # A descriptor of the file that tells the supervisor which line is running.
 
     def __init__(self) -> None:
         self.faults: list[str] = []  # What went wrong and did not stop a cell, for the host's log.
         self._disk_was_full = False
         log = logging.Logger("kernel", logging.CRITICAL + 1)
-        super().__init__(session=_OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
+        super().__init__(session=OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
 
     def preload(self, libraries: list[str]) -> None:
         """In the template: load `libraries`, and do whatever is slow only the first time."""
@@ -129,6 +89,7 @@ class CellKernel(Kernel):
         """Go through the motions of a cell."""
 
     def add_tool(self, name: str, description: str) -> None:
+        """Make one of the host's tools callable from cells."""
         raise NotImplementedError
 
     def run_cell(self, cell: Cell) -> Outcome:
@@ -151,11 +112,12 @@ class CellKernel(Kernel):
         self.send_response(self.iopub_socket, "display_data", {"data": data, "metadata": metadata or {}})  # type: ignore[no-untyped-call]
 
     def serve(self, request: dict[str, Any]) -> NoReturn:
-        assert isinstance(self.session, _OrderedSession)
+        assert isinstance(self.session, OrderedSession)
         shell, iopub, self.position = request["descriptors"]
         self.streams = self.session.streams = Streams(request["token"])
         context = zmq.Context()
-        socket, self.iopub_socket = _bound(context, shell), _bound(context, iopub)
+        socket = _zmq_socket_on(context, shell)
+        self.iopub_socket = _zmq_socket_on(context, iopub)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.
         self.shell_handlers["shadow_request"] = self.shadow_request
@@ -167,7 +129,7 @@ class CellKernel(Kernel):
             message = {"header": header, "metadata": metadata, "content": content}
             self.set_parent([], message)  # type: ignore[no-untyped-call]
             self.streams.repair()
-            _finished(self.shell_handlers[header["msg_type"]](socket, [], message))
+            _run_handler(self.shell_handlers[header["msg_type"]](socket, [], message))
 
     async def kernel_info_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """The host's check that the kernel is up. Bash's banner, which is left out, would start a process."""
@@ -183,13 +145,14 @@ class CellKernel(Kernel):
 
     async def shadow_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Before the first cell: would the workspace's files have changed what was preloaded?"""
-        reply = {"is_shadowed": self.is_shadowed_by(str(cell_file.WORKSPACE))}
+        reply = {"is_shadowed": self.is_shadowed_by(WORKSPACE)}
         self.send_response(stream, "shadow_reply", reply)  # type: ignore[no-untyped-call]
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        code, metadata = parent["content"]["code"], parent["metadata"]
+        code = parent["content"]["code"]
+        metadata = parent["metadata"]
         if "variables" in metadata:
-            self._claim(metadata)
+            self._set_up(metadata)
         cell = Cell(code, cell_file.store(metadata["file"], code), metadata["number"], metadata["last"])
         os.ftruncate(self.position, 0)
         outcome = self.run_cell(cell)
@@ -215,14 +178,16 @@ class CellKernel(Kernel):
     async def complete_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         try:
             await super().complete_request(stream, ident, parent)  # type: ignore[no-untyped-call]
-        except Exception:  # Not worth the session's variables.
+        except Exception as error:  # Not worth the session's variables.
+            self.faults.append(f"Completion failed ({type(error).__name__})")
             self.send_response(stream, "complete_reply", {"status": "ok", "matches": []})  # type: ignore[no-untyped-call]
 
-    def _claim(self, cell: dict[str, Any]) -> None:
-        if cell["certificates"]:
-            Path("/run/certificates.pem").write_text(cell["certificates"])
-        self.set_variables(cell["variables"])
-        for name, description in cell["tools"].items():
+    def _set_up(self, setup: dict[str, Any]) -> None:
+        """With the first cell: what was not known when this kernel was made as a spare."""
+        if setup["certificates"]:
+            Path("/run/certificates.pem").write_text(setup["certificates"])
+        self.set_variables(setup["variables"])
+        for name, description in setup["tools"].items():
             self.add_tool(name, description)
 
     def write_position(self, path: Path, line: int) -> None:

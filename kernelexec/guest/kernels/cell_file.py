@@ -3,7 +3,8 @@
 import contextlib
 from pathlib import Path
 
-WORKSPACE = Path("/work")
+from ..constants import WORKSPACE
+
 # Names the latest cell's file, whichever of the sandbox's kernels wrote it.
 _LATEST = Path("/run/latest-cell")
 _OVERFLOW = Path("/run/cells")
@@ -16,7 +17,7 @@ def store(name: str, code: str) -> Path:
         _LATEST.unlink()
         latest.unlink()
     try:
-        path = _write(WORKSPACE / name, code)
+        path = _write(Path(WORKSPACE, name), code)
     except OSError:
         path = _store_outside(name, code)
     with contextlib.suppress(OSError):

@@ -11,11 +11,12 @@ from typing import Any
 from ..linux import libc
 
 _NAMES = ("<stdout>", "<stderr>")
+_FIRST_OWN_DESCRIPTOR = 230
 
 
 def set_aside(descriptor: int) -> int:
     """A copy above the numbers that scripts use, which a redirection does not touch."""
-    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 230)
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_OWN_DESCRIPTOR)
 
 
 class Streams:
@@ -35,8 +36,10 @@ class Streams:
 
     def _open(self) -> None:
         # Whole lines: a crash loses none of them, and threads and processes do not cut into each other's.
-        stdout, stderr = io.FileIO(1, "w", closefd=False), _Stderr(2, "w", closefd=False)
-        stdout.name, stderr.name, stderr.streams = "<stdout>", "<stderr>", self
+        stdout = io.FileIO(1, "w", closefd=False)
+        stderr = _Stderr(2, "w", closefd=False)
+        stdout.name, stderr.name = _NAMES
+        stderr.streams = self
         files: list[Any] = [
             io.TextIOWrapper(io.BufferedWriter(stdout), "utf-8", "surrogateescape", line_buffering=True),
             io.TextIOWrapper(stderr, "utf-8", "backslashreplace", write_through=True),
@@ -51,11 +54,8 @@ class Streams:
         """Give the next cell working streams, if the last one closed or redirected them."""
         if getattr(sys.stdin, "closed", False):  # exit() does this.
             sys.stdin = open(os.devnull)  # noqa: SIM115
-        if (
-            sys.stdout is not self._files[0]
-            or sys.stderr is not self._files[1]
-            or any(map(_is_spent, self._files))
-        ):
+        are_ours = sys.stdout is self._files[0] and sys.stderr is self._files[1]
+        if not are_ours or any(map(_is_spent, self._files)):
             # Freeing a wrapper of ours would close what a logger may still be writing to.
             with contextlib.suppress(ValueError, AttributeError):
                 self._replaced += [file for file in (sys.stdout, sys.stderr) if file.name in _NAMES]
@@ -65,7 +65,7 @@ class Streams:
 
     def flush(self) -> None:
         for file in (sys.stdout, sys.stderr, *self._files):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # The cell may have closed it, or put anything in its place.
                 file.flush()
         libc.fflush(None)
 
@@ -80,7 +80,7 @@ class Streams:
     def write_error(self, data: bytes) -> None:
         if not self.in_kernel:
             return write_all(2, data)
-        with contextlib.suppress(ValueError, RuntimeError, OSError):
+        with contextlib.suppress(ValueError, RuntimeError, OSError):  # It is closed, or in the middle of a write.
             self._files[0].flush()
         with self.lock:
             self.mark()

@@ -1,6 +1,5 @@
 """The Bash kernel: bash_kernel's identity, completion and display helpers, on pipes instead of a terminal."""
 
-import base64
 import contextlib
 import os
 import re
@@ -11,85 +10,124 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from bash_kernel.display import CONTENT_DATA_PREFIXES, build_cmds, extract_contents
+from bash_kernel.display import extract_contents
 from bash_kernel.kernel import BashKernel
 
 from ... import linux
-from ...supervisor import REPORT_POSITION
+from ...constants import REPORT_POSITION
 from .. import usage
 from ..base import Cell, CellKernel, Outcome
 from ..streams import set_aside
+from . import patches
 
 _HERE = Path(__file__).parent
-_STATE = Path("/run/bash-state")
-_STOPPED = Path("/run/bash-stopped")
-# bash_kernel's helpers print a line that names a file. Here it goes to the kernel, which answers once
-# the display is out.
-_HELPERS = build_cmds().replace(">&2", '>&"$__kernel_reports"; builtin read -r -u "$__kernel_answers" _')
-
-
-# Traps that are cleared inside a function come back when it returns.
-_END_OF_CELL = (
-    "{ __kernel_status=$?; \\builtin trap - ERR DEBUG RETURN; \\set --; __kernel_done; } &>/dev/null"
-)
+_PRELUDE = Path("/run/bash-prelude")
+_SAVED_STATE = Path("/run/bash-state")
+_INTERRUPTED_COMMAND = Path("/run/bash-stopped")
+_COMPLETIONS = Path("/run/bash-completions")
+_TOOLS = Path("/run/bin")
+_READ_SIZE = 1 << 16
+# Traps that are cleared inside a function come back when it returns. A backslash keeps an alias away.
+_END_OF_CELL = r"{ __kernel_status=$?; \builtin trap - ERR DEBUG RETURN; \set --; __kernel_done; } &>/dev/null"
 
 
 def _pipe() -> tuple[int, int]:
     ends = os.pipe()
-    read, write = map(set_aside, ends)
+    read_end, write_end = map(set_aside, ends)
     for end in ends:
         os.close(end)
-    return read, write
+    return read_end, write_end
 
 
 class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._known_display_ids: set[str] = set()
-        self._prelude = f"{_HELPERS}\n{(_HERE / 'prelude.sh').read_text()}"
+        self._prelude = f"{patches.helper_functions()}\n{(_HERE / 'prelude.sh').read_text()}"
         self._shell: subprocess.Popen[bytes] | None = None
-        self.bashwrapper = self
+        self._is_interruptible = False
+        self.bashwrapper = self  # bash_kernel's completion calls its `run_command`.
 
     def _start_bash(self) -> None:
         """The shell starts with the first cell, which tells whether it has to outlast that cell."""
 
     def enter(self, request: dict[str, Any]) -> None:
-        self._reports, reports = _pipe()
-        answers, self._answers = _pipe()
-        self._passed = {"reports": reports, "answers": answers, "out": set_aside(1), "err": set_aside(2)}
-        names = "".join(f"__kernel_{name}={number}\n" for name, number in self._passed.items())
-        self._prelude = f"{names}__kernel_state={_STATE}\n__kernel_stopped={_STOPPED}\n{self._prelude}"
-        _STATE.unlink(missing_ok=True)
+        self._reports, reports_for_shell = _pipe()
+        answers_for_shell, self._answers = _pipe()
+        self._passed = {
+            "reports": reports_for_shell,
+            "answers": answers_for_shell,
+            "out": set_aside(1),
+            "err": set_aside(2),
+        }
+        variables = self._passed | {"state": _SAVED_STATE, "stopped": _INTERRUPTED_COMMAND}
+        self._prelude = "".join(f"__kernel_{name}={value}\n" for name, value in variables.items()) + self._prelude
+        _SAVED_STATE.unlink(missing_ok=True)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, self._interrupt)
-        self._interruptible = False
-        self._woken = linux.wake_on_signals()
+        self._signals = linux.wake_on_signals()
 
     def _interrupt(self, *_: Any) -> None:
         # The shell can tell its line only once the running command has ended, so both signals interrupt.
-        if self._shell and self._interruptible:
-            self._interruptible = False
-            with contextlib.suppress(ProcessLookupError):
+        if self._shell and self._is_interruptible:
+            self._is_interruptible = False
+            with contextlib.suppress(ProcessLookupError):  # It has just ended.
                 os.killpg(self._shell.pid, signal.SIGINT)
 
     def add_tool(self, name: str, description: str) -> None:
-        # A program, so that xargs can call it too.
-        with contextlib.suppress(FileExistsError):
-            os.makedirs("/run/bin", exist_ok=True)
-            os.symlink(_HERE / "tool.sh", f"/run/bin/{name}")
-        self._prelude += (
-            f'function {name} {{ /run/bin/{name} "$@"; }}\n'  # Or a builtin of that name would win.
-        )
+        """As a program, so that xargs can call it, and as a function, or a builtin of that name would win."""
+        program = _TOOLS / name
+        _TOOLS.mkdir(exist_ok=True)
+        if not program.is_symlink():
+            program.symlink_to(_HERE / "tool.sh")
+        self._prelude += f'function {name} {{ {program} "$@"; }}\n'
+
+    def run_cell(self, cell: Cell) -> Outcome:
+        if cell.is_last and not self._shell:
+            self._spawn(str(cell.path))  # With nothing to keep, the cell simply is a script.
+        else:
+            # Through `builtin`, strict mode still holds inside the && list, which spares the shell a second
+            # run of the ERR trap. The redirections are undone afterwards, along with any by `exec`.
+            source = f"{{ builtin source {cell.path} && :; }} >&$__kernel_out 2>&$__kernel_err"
+            self._tell_shell(f"BASH_ARGV0={cell.path}; {source}")
+        self._is_interruptible = True
+        self.started()
+        outcome = Outcome(self._wait())
+        self._is_interruptible = False
+        if outcome.exit_code:
+            outcome.line = self._report_interrupted_line(cell)
+        if not cell.is_last:
+            outcome.state_lost = self._settle_session(cell)
+        return outcome
+
+    def _report_interrupted_line(self, cell: Cell) -> int | None:
+        if not _INTERRUPTED_COMMAND.exists():
+            return None
+        line = _line_of(_INTERRUPTED_COMMAND.read_text(errors="replace"), cell.code)
+        _INTERRUPTED_COMMAND.unlink()
+        if line:
+            self.write_position(cell.path, line)
+        return line
+
+    def _settle_session(self, cell: Cell) -> bool:
+        """Return whether the shell has gone without saving its state."""
+        if ">(" in cell.code:  # Only a cell with a process substitution is worth the wait.
+            usage.wait_for_busy_processes()
+        if self._shell is None or self._shell.returncode is None:
+            return False
+        self._forget_shell()
+        if _SAVED_STATE.exists() and _SAVED_STATE.stat().st_size > 0:
+            return False
+        _SAVED_STATE.unlink(missing_ok=True)
+        return True
 
     def _spawn(self, script: str, *descriptors: int) -> None:
-        prelude = Path("/run/bash-prelude")
-        prelude.write_text(self._prelude)
-        # A saved state has the variables, and knows which of them were unset.
-        env = {} if _STATE.exists() else os.environ
+        _PRELUDE.write_text(self._prelude)
+        env = {} if _SAVED_STATE.exists() else os.environ  # A saved state knows which variables were unset.
         self._shell = subprocess.Popen(
             ["bash", script],
             executable="/usr/bin/bash",
-            env={**env, "BASH_ENV": str(prelude)},
+            env={**env, "BASH_ENV": str(_PRELUDE)},
             pass_fds=[*self._passed.values(), *descriptors],
             process_group=0,  # So that `kill 0` in a script spares the kernel.
         )
@@ -101,51 +139,24 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             script, self._commands = _pipe()
             self._spawn(f"/dev/fd/{script}", script)
             os.close(script)
-            line = f"exec {script}<&-; __kernel_keep_state; . {_STATE} 2>/dev/null; >{_STATE}\n{line}"
+            # The state is emptied once it is read, so that a shell that never saves is seen to have lost it.
+            line = f"exec {script}<&-; __kernel_keep_state; . {_SAVED_STATE} 2>/dev/null; >{_SAVED_STATE}\n{line}"
         os.write(self._commands, f"{line}\n{_END_OF_CELL}\n".encode())
 
     def _forget_shell(self) -> None:
         os.close(self._commands)
         self._shell = None
 
-    def run_cell(self, cell: Cell) -> Outcome:
-        path, code, last = cell.path, cell.code, cell.is_last
-        if last and not self._shell:
-            self._spawn(str(path))  # With nothing to keep, the cell simply is a script.
-        else:
-            # Through `builtin`, strict mode still holds inside the && list, which spares the shell a second
-            # run of the ERR trap. The redirections are undone afterwards, along with any by `exec`.
-            self._tell_shell(
-                f"BASH_ARGV0={path}; {{ builtin source {path} && :; }} >&$__kernel_out 2>&$__kernel_err"
-            )
-        self._interruptible = True
-        self.started()
-        status = self._wait()
-        self._interruptible = False
-        if not last and ">(" in code:  # Only a cell with a process substitution is worth the wait.
-            usage.wait_for_busy_processes()
-        line = None
-        if status and _STOPPED.exists():
-            if line := _line_of(_STOPPED.read_text(errors="replace"), code):
-                self.write_position(path, line)
-            _STOPPED.unlink()
-        if last or self._shell is None or self._shell.returncode is None:
-            return Outcome(status, line=line)
-        self._forget_shell()
-        saved = _STATE.exists() and _STATE.stat().st_size > 0
-        if not saved:
-            _STATE.unlink(missing_ok=True)
-        return Outcome(status, state_lost=not saved, line=line)
-
     def _wait(self) -> int:
-        """Serve displays until the shell reports the cell's end, or exits."""
+        """Serve displays until the shell reports the cell's exit code, or exits."""
         assert self._shell
-        pending = b""
+        unfinished = b""
         while self._shell.poll() is None:
-            if self._woken in select.select([self._reports, self._woken], [], [])[0]:
-                os.read(self._woken, 1 << 10)
+            readable, _, _ = select.select([self._reports, self._signals], [], [])
+            if self._signals in readable:
+                os.read(self._signals, _READ_SIZE)
                 continue
-            *lines, pending = (pending + os.read(self._reports, 1 << 16)).split(b"\n")
+            *lines, unfinished = (unfinished + os.read(self._reports, _READ_SIZE)).split(b"\n")
             for line in lines:
                 if line.isdigit():
                     return int(line)
@@ -155,11 +166,9 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
 
     def _display(self, line: str) -> None:
         try:
-            (content,) = extract_contents(line + "\n")[1]
-        except Exception:
-            self.streams.write_error(
-                b"display: the input is not a PNG, JPEG, GIF or WebP image, or UTF-8 text\n"
-            )
+            _, (content,) = extract_contents(line + "\n")
+        except Exception:  # bash_kernel raises whatever its readers do.
+            self.streams.write_error(b"display: the input is not a PNG, JPEG, GIF or WebP image, or UTF-8 text\n")
             return
         if "transient" in content:
             self._send_content_to_display_id(content)
@@ -167,33 +176,24 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             self.display(content["data"])
 
     def run_command(self, command: str) -> str:
-        """What bash_kernel's completion calls, with the user's unfinished word at the end."""
+        """`command` is a `compgen`, with the user's unfinished word at the end."""
         options, _, word = command.rpartition(" ")
-        self._tell_shell(f"{options} -- {shlex.quote(word)} >/run/bash-completions 2>/dev/null")
+        self._tell_shell(f"{options} -- {shlex.quote(word)} >{_COMPLETIONS} 2>/dev/null")
         self._wait()
-        return Path("/run/bash-completions").read_text(errors="replace")
+        return _COMPLETIONS.read_text(errors="replace")
 
 
 def _line_of(command: str, code: str) -> int | None:
     """The one line of `code` that has `command`. Bash respaces commands, and spells redirections its own way."""
-    wanted = "".join(re.split(r"\s\d?[<>&]|\n", command)[0].split())
-    lines = [(number, "".join(line.split())) for number, line in enumerate(code.split("\n"), 1)]
-    whole = [number for number, line in lines if line == wanted]
-    found = whole or [number for number, line in lines if wanted in line and not line.startswith("#")]
+    before_redirection = re.split(r"\s\d?[<>&]|\n", command)[0]
+    wanted = "".join(before_redirection.split())
+    lines = {number: "".join(line.split()) for number, line in enumerate(code.split("\n"), 1)}
+    equal = [number for number, line in lines.items() if line == wanted]
+    containing = [number for number, line in lines.items() if wanted in line and not line.startswith("#")]
+    found = equal or containing
     return found[0] if len(found) == 1 else None
 
 
-def _image(filename: str) -> dict[str, Any]:
-    """bash_kernel's own reader turns JPEG away."""
-    import filetype  # type: ignore[import-not-found]
-
-    data = Path(filename).read_bytes()
-    os.unlink(filename)
-    return {"data": {filetype.image_match(data).mime: base64.b64encode(data).decode()}, "metadata": {}}
-
-
 def create() -> PipedBashKernel:
-    next(kind for kind in CONTENT_DATA_PREFIXES.values() if kind["capability"] == "image")[
-        "display_data_fn"
-    ] = _image
+    patches.accept_jpeg()
     return PipedBashKernel()

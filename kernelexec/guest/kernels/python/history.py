@@ -36,8 +36,6 @@ class History:
             del outputs[oldest]
             self._manager.output_hist_reprs.pop(oldest, None)
             self._names.pop(f"_{oldest}", None)
-        if (
-            self._names.get("_", self._last_value) is self._last_value
-        ):  # Unless gettext has installed its own.
+        if self._names.get("_", self._last_value) is self._last_value:  # Unless gettext has installed its own.
             self._names.update(___=self._names.get("__", ""), __=self._names.get("_", ""), _=value)
             self._last_value = value

@@ -18,17 +18,17 @@ from typing import Any
 from ipykernel.ipkernel import IPythonKernel
 from IPython.core.error import UsageError
 
-from ...supervisor import PACKAGES, REPORT_POSITION
+from ...constants import GUEST_FOLDER, PACKAGES, REPORT_POSITION, WORKSPACE
 from .. import usage
 from ..base import INTERRUPTED, Cell, CellKernel, Outcome
-from ..cell_file import WORKSPACE
 from . import script_end, tools, tracebacks
 from .libraries import Libraries
+from .patches import standard_library
 from .patches.matplotlib import show_open_figures
 from .preloaded import modules_in
 from .shell import ScriptShell
 
-_FRAMES_ABOVE_A_CELL = 5  # Counted from `enter`, which is as deep as a request's handler.
+_FRAMES_ABOVE_A_CELL = 6  # From `enter`, which is as deep as a request's handler.
 
 
 class PythonKernel(CellKernel, IPythonKernel):
@@ -68,12 +68,13 @@ class PythonKernel(CellKernel, IPythonKernel):
     def enter(self, request: dict[str, Any]) -> None:
         self.shell.displayhook.pub_socket = self.shell.display_pub.pub_socket = self.iopub_socket
         self._libraries.make_fresh(request["cpus"])
-        sys.path[:] = [path for path in sys.path if path != "/opt/kernelexec"]
+        sys.path[:] = [path for path in sys.path if path != GUEST_FOLDER]
         if os.listdir(PACKAGES) and PACKAGES not in sys.path:
             sys.path.insert(0, PACKAGES)
-        sys.path.insert(0, str(WORKSPACE))
+        sys.path.insert(0, WORKSPACE)
         sys.path_importer_cache.pop(PACKAGES, None)
-        _discount_own_frames()
+        own_frames = len(list(traceback.walk_stack(sys._getframe())))
+        standard_library.discount_frames(own_frames + _FRAMES_ABOVE_A_CELL)
         signal.signal(REPORT_POSITION, self._on_deadline)
         faulthandler.register(REPORT_POSITION, self.position, all_threads=False, chain=True)
 
@@ -144,15 +145,6 @@ class PythonKernel(CellKernel, IPythonKernel):
         except BaseException as error:
             return _failure(error)
         return Outcome()
-
-
-def _discount_own_frames() -> None:
-    """Give a cell as deep a recursion as a script has."""
-    get_limit, set_limit = sys.getrecursionlimit, sys.setrecursionlimit
-    own_frames = len(list(traceback.walk_stack(sys._getframe()))) + _FRAMES_ABOVE_A_CELL
-    set_limit(get_limit() + own_frames)
-    sys.getrecursionlimit = lambda: get_limit() - own_frames
-    sys.setrecursionlimit = lambda limit: set_limit(min(limit + own_frames, 2**31 - 1))
 
 
 def _failure(error: BaseException) -> Outcome:

@@ -6,11 +6,10 @@ import importlib
 import os
 import random
 import sys
-import tempfile
 from collections.abc import Callable
 
 from ...site.import_hooks import PatchingFinder
-from .patches import PATCHES, REFRESHES, WARM_UPS
+from .patches import PATCHES, REFRESHES, WARM_UPS, standard_library
 from .preloaded import Preloaded
 
 
@@ -36,13 +35,12 @@ class Libraries:
         loaded = self.preloaded.get
         for generator in self._generators:
             generator.seed()
-        tempfile._name_sequence = tempfile.tempdir = None  # type: ignore[attr-defined]
+        standard_library.forget_temporary_names()
         if loaded("numpy.random"):
             loaded("numpy.random").seed()
         if loaded("multiprocessing.process"):
             loaded("multiprocessing.process").current_process().authkey = os.urandom(32)
-        if cpus != os.cpu_count():
-            os.cpu_count = os.process_cpu_count = lambda: cpus  # type: ignore[attr-defined]
+        standard_library.set_cpu_count(cpus)
         if str(cpus) != self._template_cpus and loaded("threadpoolctl"):
             loaded("threadpoolctl").threadpool_limits(cpus)
         if str(cpus) != self._template_cpus and loaded("pyarrow.lib"):

@@ -45,6 +45,7 @@ class ScriptShell(ZMQInteractiveShell):
             self.user_ns.pop(name, None)
         self.set_hook("show_in_pager", _print_page, 0)  # type: ignore[no-untyped-call]
         self.history = History(self.history_manager)
+        self.logger.log("", "")  # IPython makes it on first use, with imports that a workspace could shadow.
         self._loop: asyncio.AbstractEventLoop | None = None
         builtins.get_ipython = self.get_ipython  # type: ignore[attr-defined]
 

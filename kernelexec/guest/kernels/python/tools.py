@@ -8,7 +8,6 @@ On the wire, a call is the line `NAME JSON`, and its answer `ok JSON` or `error 
 
 import asyncio
 import contextlib
-import functools
 import json
 import os
 import socket
@@ -16,8 +15,9 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
+from .patches import standard_library
+
 _READ_SIZE = 1 << 16
-_JSON_TYPES = (dict, list, str, int, float, type(None))
 _idle_connections: list[socket.socket] = []
 _slots: weakref.WeakKeyDictionary[Any, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 _unstarted: "weakref.WeakKeyDictionary[_Call, None]" = weakref.WeakKeyDictionary()  # In order.
@@ -157,26 +157,6 @@ def making_every_call() -> Iterator[None]:
         _unstarted.clear()
 
 
-def _awaitable(value: Any) -> Any:
-    async def ready() -> Any:
-        return value
-
-    return ready() if isinstance(value, _JSON_TYPES) else value
-
-
-@functools.cache
-def _let_asyncio_take_values() -> None:
-    """In `asyncio.run(tool())` and its like, the call is made before the loop starts, and has returned a value."""
-    run, gather, run_until_complete = asyncio.run, asyncio.gather, asyncio.BaseEventLoop.run_until_complete
-    asyncio.run = functools.wraps(run)(lambda main, **options: run(_awaitable(main), **options))
-    asyncio.gather = functools.wraps(gather)(
-        lambda *calls, **options: gather(*map(_awaitable, calls), **options)
-    )
-    asyncio.BaseEventLoop.run_until_complete = (  # type: ignore[method-assign]
-        lambda self, future: run_until_complete(self, _awaitable(future))
-    )
-
-
 def stub(name: str, description: str) -> Callable[..., Any]:
     def call(*positional: Any, **named: Any) -> Any:
         request = _request(name, positional, named)
@@ -184,7 +164,7 @@ def stub(name: str, description: str) -> Callable[..., Any]:
             return _Call(name, request)
         return _value(_exchange_blocking(request))
 
-    _let_asyncio_take_values()
+    standard_library.let_asyncio_take_values()
     call.__name__ = call.__qualname__ = name
     call.__doc__ = description
     return call

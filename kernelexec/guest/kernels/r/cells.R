@@ -59,12 +59,6 @@ after_expression <- function() {
   follow_plots()
 }
 
-set_last_value <- function(value) {
-  unlockBinding(".Last.value", baseenv())
-  assign(".Last.value", value, baseenv())
-  lockBinding(".Last.value", baseenv())
-}
-
 # data.table looks for exactly this shape of call, to keep quiet after `:=`.
 print_call <- function() guarded(call_of(if (isS4(printing$x)) methods::show else print, quote(x)))
 

@@ -32,23 +32,11 @@ view <- function(x, title) {
   display_bundle(c(list("text/plain" = text), rich_forms(table)))
 }
 
-# R's own needs a screen.
-replace_view <- function() {
-  for (home in list(asNamespace("utils"), as.environment("package:utils"))) {
-    unlockBinding("View", home)
-    assign("View", view, home)
-    lockBinding("View", home)
-  }
-}
-
-# Outside an interactive session, printing a widget does nothing.
 print_widget <- function(x, ...) {
   display_bundle(list("text/plain" = "<htmlwidget>", "text/html" = repr::repr_html(x)))
   invisible(x)
 }
 
-replace_view()
-setHook(packageEvent("htmlwidgets", "onLoad"), function(...) registerS3method("print", "htmlwidget", print_widget))
 options(
   jupyter.in_kernel = TRUE,
   jupyter.rich_display = TRUE,

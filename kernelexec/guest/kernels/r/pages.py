@@ -62,6 +62,9 @@ def _forget_font_map() -> None:
         pango.pango_cairo_font_map_set_default(None)
 
 
-def let_forks_draw() -> None:
+def prepare() -> None:
+    FOLDER.mkdir(exist_ok=True)
+    for left_over in FOLDER.iterdir():  # By an earlier kernel of the session.
+        left_over.unlink()
     # R forks from C, so os.register_at_fork would not hear of it.
     getattr(ctypes.CDLL(None), "__register_atfork")(None, None, _forget_font_map, None)

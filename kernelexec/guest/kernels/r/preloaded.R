@@ -7,12 +7,6 @@ preloaded <- new.env()
 preloaded$records <- list() # For each namespace: itself, those that it loaded, its methods and its options.
 preloaded$hidden <- character()
 
-replace_load_namespace <- function(replacement) {
-  unlockBinding("loadNamespace", baseenv())
-  assign("loadNamespace", replacement, baseenv())
-  lockBinding("loadNamespace", baseenv())
-}
-
 method_table <- function(namespace) asNamespace(namespace)[[".__S3MethodsTable__."]]
 
 # Runs `work`, and notes which namespace was being loaded as each thing appeared.

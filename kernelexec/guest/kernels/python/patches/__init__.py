@@ -19,7 +19,7 @@ PATCHES: _Table = {
     "matplotlib.pyplot": matplotlib.patch_pyplot,
     "pandas": pandas.show_all_columns,
     "PIL.Image": pillow.patch_image,
-    "plotly.io._renderers": plotly.patch_renderers,
+    "plotly.io._renderers": plotly.replace_renderers,
     "tqdm.autonotebook": tqdm.use_plain_bars,
     "tqdm.notebook": tqdm.patch_notebook,
 }

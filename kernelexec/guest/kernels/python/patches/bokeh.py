@@ -25,6 +25,4 @@ def patch_io(io: Any) -> None:
     io.show = io.showing.show = show
     io.install_notebook_hook("jupyter", lambda *_: None, show, None, overwrite=True)
     shell: Any = get_ipython()
-    shell.display_formatter.ipython_display_formatter.for_type_by_name(
-        "bokeh.models.layouts", "LayoutDOM", show
-    )
+    shell.display_formatter.ipython_display_formatter.for_type_by_name("bokeh.models.layouts", "LayoutDOM", show)

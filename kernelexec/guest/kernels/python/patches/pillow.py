@@ -7,7 +7,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from IPython.display import display
+from IPython.core.getipython import get_ipython
 
 
 def patch_image(module: Any) -> None:
@@ -32,6 +32,7 @@ def patch_image(module: Any) -> None:
         return encoded
 
     module.Image.save = save
-    module.Image._repr_png_ = png
-    module.Image._repr_jpeg_ = lambda _: None  # One form is enough.
-    module.Image.show = lambda image, title=None: display(image)  # There is no viewer to start.
+    shell: Any = get_ipython()
+    formatters = shell.display_formatter.formatters
+    formatters["image/png"].for_type(module.Image, png)
+    formatters["image/jpeg"].for_type(module.Image, lambda _: None)  # One form is enough.

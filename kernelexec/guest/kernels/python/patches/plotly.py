@@ -1,21 +1,21 @@
-"""plotly, whose renderers need a browser or a notebook's page. Here a figure is a page of its own."""
+"""plotly, whose renderers need a browser or a notebook's page. Here each gives the figure as a page of its own."""
 
-import sys
+import importlib
 from typing import Any
 
 from IPython.display import publish_display_data
 
 
-def patch_renderers(module: Any) -> None:
-    renderer = module.PlotlyRenderer()
-    as_dict = module.validate_coerce_fig_to_dict
+def replace_renderers(module: Any) -> None:
+    as_json = module.PlotlyRenderer()
 
-    def show(fig: Any, *_: Any, **__: Any) -> None:
-        bundle = renderer.to_mimebundle(as_dict(fig, False))
-        bundle["text/html"] = sys.modules["plotly.io"].to_html(fig, include_plotlyjs="cdn", validate=False)
-        bundle["text/plain"] = "<plotly figure>"
-        publish_display_data(bundle)
+    class PageRenderer(module.ExternalRenderer):  # type: ignore[misc]
+        def render(self, figure: dict[str, Any]) -> None:
+            page = importlib.import_module("plotly.io").to_html(figure, include_plotlyjs="cdn", validate=False)
+            forms = {"text/html": page, "text/plain": "<plotly figure>"}
+            publish_display_data(as_json.to_mimebundle(figure) | forms)
 
-    module.show = show
-    module.renderers.default = "plotly_mimetype"
+    for name in list(module.renderers):
+        module.renderers[name] = PageRenderer()
+    module.renderers.default = "notebook"
     module.renderers.render_on_display = True

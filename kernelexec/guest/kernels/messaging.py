@@ -1,0 +1,57 @@
+"""Sends a kernel's messages in step with its stdout and stderr."""
+
+import contextlib
+import json
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from jupyter_client.jsonutil import json_clean, json_default
+from jupyter_client.session import Session
+
+from .streams import Streams
+
+
+def _pack(value: Any) -> bytes:
+    try:
+        text = json.dumps(value, default=json_default, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError):
+        text = json.dumps(json_clean(value), ensure_ascii=False)
+    return text.encode(errors="replace")
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class OrderedSession(Session):
+    """Numbers each message with a mark in the streams, and waits until the host has each display.
+
+    So a crash loses nothing that was shown, and a slow host holds the kernel back.
+    """
+
+    streams: Streams | None = None
+    unconfirmed = 0
+
+    def send(self, stream: Any, msg_or_type: Any, content: Any = None, parent: Any = None, *_: Any, **__: Any) -> Any:
+        message = msg_or_type if isinstance(msg_or_type, dict) else self.msg(msg_or_type, content, parent)
+        if not (self.streams and self.streams.in_kernel):
+            return message
+        self.streams.flush()
+        packed = _pack(message["content"])
+        needs_confirmation = not message["msg_type"].endswith("_reply")
+        with self.streams.lock:
+            with _interrupts_held():  # One between two frames would leave half a message on the socket.
+                numbered = {"content": packed, "metadata": {"mark": self.streams.mark()}}
+                stream.send_multipart(self.serialize(message | numbered))
+                self.unconfirmed += needs_confirmation
+            while needs_confirmation and self.unconfirmed:  # An interrupt may have left an earlier one unread.
+                stream.recv()
+                self.unconfirmed -= 1
+        return message

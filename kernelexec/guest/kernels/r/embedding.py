@@ -1,0 +1,76 @@
+"""R inside this process, through rpy2. All that reaches into rpy2's or R's internals from Python is here.
+
+Each top-level expression is evaluated with no R frame above it. `sys.nframe()`, `on.exit`, deferred
+warnings and the call in an error are then what they are in a script.
+"""
+
+import ctypes
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+_R_HOME = "/usr/lib/R"
+_SIGACTION_BYTES = 256  # More than the structure takes.
+
+
+class EmbeddedR:
+    def __init__(self) -> None:
+        os.environ["R_HOME"] = _R_HOME
+        for name in ("share", "include", "doc"):
+            os.environ[f"R_{name.upper()}_DIR"] = f"{_R_HOME}/{name}"
+        # To learn a library path and variables that the image does not need, rpy2 would run Rscript twice.
+        with mock.patch("rpy2.situation.r_ld_library_path_from_subprocess", return_value=""):
+            from rpy2 import rinterface
+            from rpy2.rinterface_lib import embedded, openrlib
+        self.rinterface: Any = rinterface
+        self._api = openrlib.rlib
+        self._ffi = openrlib.ffi
+        self._libc = ctypes.CDLL(None)
+
+        # Started here instead of by rpy2, R keeps its own signal handlers and its check on the C stack.
+        words = [self._ffi.new("char[]", word) for word in (b"R", b"--no-echo", b"--no-restore", b"--no-save")]
+        self._api.Rf_initialize_R(len(words), words)
+        self._api.R_Interactive = False
+        self._api.setup_Rmainloop()
+        self._interrupt_handler = ctypes.create_string_buffer(_SIGACTION_BYTES)
+        self._libc.sigaction(signal.SIGINT, None, self._interrupt_handler)
+        embedded._setinitialized()
+        rinterface._rinterface._register_external_symbols()
+        rinterface._post_initr_setup()
+
+        # Only the cell's own code may be interrupted: rpy2 would turn an interrupt into an exception here.
+        self._libr = ctypes.CDLL(f"{_R_HOME}/lib/libR.so")
+        self._interrupts_suspended = ctypes.c_int.in_dll(self._libr, "R_interrupts_suspended")
+        self._interrupts_suspended.value = True
+
+    def enter_fork(self, write: Callable[[bytes, bool], None]) -> None:
+        """`write` is given all that R prints, and whether it is for stderr."""
+
+        def write_console(text: Any, length: int, stream: int) -> None:
+            write(self._ffi.unpack(text, length), stream != 0)
+
+        self._console = self._ffi.callback("void(char *, int, int)", write_console, onerror=lambda *_: None)
+        self._api.R_Outputfile = self._api.R_Consolefile = self._api.ptr_R_WriteConsole = self._ffi.NULL
+        self._api.ptr_R_WriteConsoleEx = self._console
+        self._libc.sigaction(signal.SIGINT, self._interrupt_handler, None)
+        self._libc.srand(int.from_bytes(os.urandom(3)))  # tempfile() draws on this.
+
+    def set_command_line(self, words: list[bytes]) -> None:
+        self._libr.R_set_command_line_arguments(len(words), (ctypes.c_char_p * len(words))(*words))
+
+    def forget_interrupts(self) -> None:
+        self._api.R_interrupts_pending = 0
+
+    def evaluate(self, call: Any, scope: Any = None, *, interruptible: bool = True) -> bool:
+        """As R's own prompt would, by default among the globals. False if it failed."""
+        environment = self.rinterface.globalenv if scope is None else scope
+        has_failed = self._ffi.new("int *")
+        self._interrupts_suspended.value = not interruptible
+        self._api.R_tryEval(call.__sexp__._cdata, environment.__sexp__._cdata, has_failed)
+        self._interrupts_suspended.value = True
+        return not has_failed[0]
+
+    def run_exit_finalizers(self) -> None:
+        self._api.R_RunExitFinalizers()
