@@ -46,10 +46,7 @@ def kill_a_template(rng):
     with contextlib.suppress(psutil.Error, IndexError):
         launchers = [child for outer in psutil.Process().children() for child in outer.children()]
         templates = [
-            p
-            for launcher in launchers
-            for p in launcher.children()
-            if "template import" in " ".join(p.cmdline())
+            p for launcher in launchers for p in launcher.children() if "template import" in " ".join(p.cmdline())
         ]
         rng.choice([p for p in templates if p.cwd() == "/"]).kill()
 
@@ -60,9 +57,7 @@ async def one_call(box, number, rng, tally):
     if fault < 0.002:
         kill_a_template(rng)
         tally["templates killed"] += 1
-    call = box.run(
-        code.replace("{n}", str(number)), language=language, timeout=2 if status == "timeout" else 60
-    )
+    call = box.run(code.replace("{n}", str(number)), language=language, timeout=2 if status == "timeout" else 60)
     try:
         result = await asyncio.wait_for(call, rng.random() / 10 if fault > 0.98 else HANG_SECONDS)
     except TimeoutError:
@@ -89,9 +84,7 @@ async def at_rest(box):
 
 async def soak(calls, runtime="auto"):
     rng, tally = random.Random(0), Counter({"wrong results": 0, "hangs": 0})
-    async with kernelexec.AsyncInterpreter(
-        runtime=runtime, concurrency=8, min_timeout=1, memory="512MiB"
-    ) as box:
+    async with kernelexec.AsyncInterpreter(runtime=runtime, concurrency=8, min_timeout=1, memory="512MiB") as box:
 
         async def batch(numbers):
             async def worker():

@@ -45,9 +45,7 @@ async def measure(server, folder, rounds):
 
             async def row(name, language, code):
                 async def over_mcp():
-                    assert not (
-                        await mcp.call_tool("code_interpreter", {"code": code, "language": language})
-                    ).is_error
+                    assert not (await mcp.call_tool("code_interpreter", {"code": code, "language": language})).is_error
 
                 def through(target):
                     target.warm(code, language=language)
@@ -110,6 +108,4 @@ def interfaces(report, rounds):
         ["cell", "blocking", "async", "HTTP", "MCP", "CLI, from cold", "bare interpreter"],
         rows,
     )
-    report.table(
-        "Long sessions, ms", ["length", "through", "all its cells", "saving its notebook"], long_sessions
-    )
+    report.table("Long sessions, ms", ["length", "through", "all its cells", "saving its notebook"], long_sessions)

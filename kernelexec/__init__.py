@@ -1,15 +1,20 @@
-"""A code interpreter for LLM agents: a fresh, sandboxed Jupyter kernel for every call."""
+"""A code interpreter for LLM agents: a fresh, sandboxed Jupyter kernel for every call.
+
+Start with `run` for one cell, `Interpreter` for many, or `connect` for a server.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .blocking import Interpreter, Session, run
-    from .config import Settings
-    from .errors import (
+    from kernelexec.api.blocking import Interpreter, Session, run
+    from kernelexec.api.connecting import connect, connect_async
+    from kernelexec.api.interpreter import AsyncInterpreter
+    from kernelexec.api.session import AsyncSession
+    from kernelexec.backends.protocol import Offer
+    from kernelexec.config import Settings
+    from kernelexec.errors import (
         CapacityError,
-        CellError,
-        CellTimeoutError,
         ClosedError,
         ImageError,
         InputError,
@@ -20,28 +25,43 @@ if TYPE_CHECKING:
         RemoteError,
         SandboxError,
     )
-    from .interpreter import AsyncInterpreter
-    from .remote import connect, connect_async
-    from .result import Attachment, Chunk, ErrorInfo, Result, Status, ToolCall
-    from .session import AsyncSession
+    from kernelexec.result import (
+        Attachment,
+        CellError,
+        CellTimeoutError,
+        Chunk,
+        ErrorInfo,
+        Result,
+        Status,
+        ToolCall,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "AsyncInterpreter", "AsyncSession", "Attachment", "CapacityError", "CellError", "CellTimeoutError", "Chunk",
     "ClosedError", "ErrorInfo", "ImageError", "InputError", "Interpreter", "KernelExecError", "MissingFileError",
-    "NotebookError", "PackageError", "RemoteError", "Result", "SandboxError", "Session", "Settings", "Status",
-    "ToolCall", "connect", "connect_async", "run",
+    "NotebookError", "Offer", "PackageError", "RemoteError", "Result", "SandboxError", "Session", "Settings",
+    "Status", "ToolCall", "connect", "connect_async", "run",
 ]  # fmt: skip
+_HOMES = (
+    "errors",
+    "result",
+    "config",
+    "backends.protocol",
+    "api.blocking",
+    "api.connecting",
+)  # The quickest to import first.
 
 if not TYPE_CHECKING:
     # Names load on first use, so that importing the package, and `--help`, cost next to nothing.
     def __getattr__(name):
         if name == "agents":
-            return importlib.import_module(".agents", __name__)
-        for module in ("errors", "result", "config", "blocking", "remote") if name in __all__ else ():
-            if value := getattr(importlib.import_module(f".{module}", __name__), name, None):
-                globals()[name] = value
-                return value
+            return importlib.import_module("kernelexec.agents")
+        for home in _HOMES if name in __all__ else ():
+            names = vars(importlib.import_module(f"kernelexec.{home}"))
+            if name in names:
+                globals()[name] = names[name]
+                return names[name]
         raise AttributeError(f"module 'kernelexec' has no attribute {name!r}")
 
     def __dir__():

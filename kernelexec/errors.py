@@ -1,12 +1,5 @@
 """The exceptions. Whatever a cell does is a `Result`; these are for everything else."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .result import Result
-
 
 class KernelExecError(Exception):
     """The root of every error that kernelexec raises."""
@@ -46,15 +39,3 @@ class NotebookError(InputError):
 
 class RemoteError(KernelExecError):
     """A server or cluster node could not be reached, or refused the caller."""
-
-
-class CellError(KernelExecError):
-    """A cell did not succeed. `result` is what it left, if it ran here."""
-
-    def __init__(self, message: str, result: Result | None = None) -> None:
-        super().__init__(message)
-        self.result = result
-
-
-class CellTimeoutError(CellError):
-    """A cell was stopped at its deadline."""

@@ -21,7 +21,8 @@ from kernelexec.images.packages import _digest
 from kernelexec.images.program import Program
 from kernelexec.images.spec import load_spec
 from kernelexec.images.store import open_image
-from kernelexec.sandbox import bubblewrap, walls
+from kernelexec.sandbox.bubblewrap.programs import run_program
+from kernelexec.sandbox.environment import base_environment
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "kernelexec"]
@@ -43,19 +44,19 @@ def eventually(condition, seconds=10):
 
 def processes_with(marker):
     """The machine's processes that have `marker` as a word of their command line."""
-    return [
-        process for process in psutil.process_iter(["cmdline"]) if marker in (process.info["cmdline"] or ())
-    ]
+    return [process for process in psutil.process_iter(["cmdline"]) if marker in (process.info["cmdline"] or ())]
 
 
 def run_in_image(command, folder, readable=None, env=None):
     """Run a plain program of the standard image in `folder`, with no kernelexec inside."""
     settings = load_settings()
-    run = functools.partial(bubblewrap.run_program, cache=settings.cache_dir)
+    run = functools.partial(run_program, cache=settings.cache_dir)
     image = open_image(load_spec("standard"), settings.cache_dir, None, run)
     with image.in_use, tempfile.TemporaryDirectory() as results:
         prepare = "mkdir -p ~/.cache; cp -r /usr/share/kernelexec/matplotlib ~/.cache; cd /work"
         shell = [
+            "env",
+            "--default-signal",  # A shell starts its background jobs, such as pytest may be, with SIGINT ignored.
             "bash",
             "-c",
             f'{prepare}; set -o pipefail; "$@" 2>/results/stderr | cat >/results/stdout',
@@ -64,13 +65,9 @@ def run_in_image(command, folder, readable=None, env=None):
         ]
         writable = {"/work": folder, "/results": Path(results)}
         code, _ = run(
-            Program(
-                image.root, shell, readable or {}, writable, walls.environment(settings.cpus) | (env or {})
-            )
+            Program(image.root, shell, readable or {}, writable, base_environment(settings.cpus) | (env or {}))
         )
-        stdout, stderr = (
-            Path(results, name).read_bytes().decode(errors="replace") for name in ("stdout", "stderr")
-        )
+        stdout, stderr = (Path(results, name).read_bytes().decode(errors="replace") for name in ("stdout", "stderr"))
     return subprocess.CompletedProcess(command, code, stdout, stderr)
 
 
@@ -83,9 +80,9 @@ def package_folder(box, requirement):
 
 @functools.cache
 def engine_is_there(name):
-    from kernelexec.sandbox import engine
+    from kernelexec.sandbox.containers.engine import find_engine
 
-    return engine.find(name) is not None
+    return find_engine(name) is not None
 
 
 @dataclass

@@ -84,9 +84,7 @@ def example(name, url, **env):
         "ANTHROPIC_API_KEY": "test",
         "OPENAI_API_KEY": "test",
     }
-    others = {
-        name: value for name, value in os.environ.items() if not name.startswith(("ANTHROPIC_", "OPENAI_"))
-    }
+    others = {name: value for name, value in os.environ.items() if not name.startswith(("ANTHROPIC_", "OPENAI_"))}
     return subprocess.run(
         [sys.executable, ROOT / "examples" / name, "m"], env=others | env, capture_output=True, text=True
     )
@@ -105,8 +103,7 @@ def test_the_anthropic_example_recovers_from_a_timeout(box):
         {"type": "text", "text": "detection_timeout"},
     )
     assert all(
-        part in timeout["content"][1]["text"]
-        for part in ("so far", "line 3", "variables and files are kept", "Split")
+        part in timeout["content"][1]["text"] for part in ("so far", "line 3", "variables and files are kept", "Split")
     )
     assert (retry["is_error"], retry["content"][0]["text"]) == (False, "42\n")
     assert "msg_1" in done.stderr
@@ -187,10 +184,7 @@ def test_the_description_follows_the_enforced_settings(box, server):
         """An item's price."""
 
     fresh = CodeTool(box).description
-    assert all(
-        part in fresh
-        for part in ("60 seconds", "No state is kept", "no network", "pandas", "ggplot2", "2 GiB")
-    )
+    assert all(part in fresh for part in ("60 seconds", "No state is kept", "no network", "pandas", "ggplot2", "2 GiB"))
     session = box.session(
         files={"in.csv": b""}, tools=[price], allow_hosts=["a.test"], packages=["polars"], memory="1GiB"
     )
@@ -271,9 +265,7 @@ def test_timeouts_are_logged_and_retries_in_a_row_are_bounded(box, caplog):
     with pytest.raises(kernelexec.CellTimeoutError) as caught:
         tool.handle(use(SLOW))
     assert caught.value.result.stdout == "so far\n"
-    assert [(record.turn_id, record.cell) for record in caplog.records] == [("turn-9", SLOW)] * 2 + [
-        ("toolu_1", SLOW)
-    ]
+    assert [(record.turn_id, record.cell) for record in caplog.records] == [("turn-9", SLOW)] * 2 + [("toolu_1", SLOW)]
 
 
 def test_a_cell_cannot_pass_for_a_timeout(box):
@@ -313,9 +305,7 @@ def test_one_helper_knows_every_shape_of_timeout(box):
 
 def test_a_16_bit_picture_keeps_its_shades_when_it_is_scaled(box):
     code = "import numpy; from PIL import Image; Image.fromarray(numpy.linspace(0, 65535, 3000, dtype='uint16')[None].repeat(9, 0)).save('g.png')"
-    image = Image.open(
-        io.BytesIO(base64.b64decode(CodeTool(box).handle(use(code))["content"][1]["source"]["data"]))
-    )
+    image = Image.open(io.BytesIO(base64.b64decode(CodeTool(box).handle(use(code))["content"][1]["source"]["data"])))
     assert 120 < image.convert("L").getpixel((1000, 2)) < 135
 
 

@@ -39,18 +39,18 @@ def cgroups_of(pid):
     return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if f"kernelexec-{pid}-" in folder]
 
 
-@pytest.mark.parametrize("runtime", ["bubblewrap", "docker"])
+@pytest.mark.parametrize("runtime", ["bubblewrap", pytest.param("docker", marks=pytest.mark.alone)])
 @pytest.mark.parametrize("delay", [0.01, 0.03, 0.06, 0.15, 0.3, 0.5, None])
 def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
     if runtime == "docker":
         if not engine_is_there("docker"):
             pytest.skip("no docker engine answers here; .ci/run starts one")
-        from kernelexec.sandbox import engine
+        from kernelexec.sandbox.containers.engine import find_engine
 
         kernelexec.Interpreter(runtime="docker", spares=0).run("")
 
         def containers():
-            return {c["Id"] for c in engine.find("docker").api.containers(all=True)}
+            return {c["Id"] for c in find_engine("docker").api.containers(all=True)}
     else:
         containers = set
     before, mounts = containers(), Path("/proc/mounts").read_text()
@@ -65,9 +65,7 @@ def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
         tree = psutil.Process(host.pid).children(recursive=True)
         host.kill()
     assert eventually(lambda: not alive(tree) and not processes_with("63.25"), 30)
-    assert eventually(
-        lambda: not cgroups_of(host.pid) and not list(tmp_path.iterdir()) and containers() <= before
-    )
+    assert eventually(lambda: not cgroups_of(host.pid) and not list(tmp_path.iterdir()) and containers() <= before)
     assert runtime == "docker" or Path("/proc/mounts").read_text() == mounts
 
 
@@ -123,16 +121,15 @@ with box.session() as session:
         except kernelexec.ClosedError: raise SystemExit
     print(os.wait()[1], session.run("x").output, end="")
 """
-    done = subprocess.run(
-        [sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True, timeout=100
-    )
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True, timeout=100)
     assert (done.stdout, done.stderr) == ("['1\\n0\\n', '2\\n0\\n']\n0 5\n", "")
 
 
 def test_a_session_outlives_the_thread_that_opened_it():
     with kernelexec.Interpreter() as box:
         session = box.session()
-        (thread := threading.Thread(target=session.run, args=("x = 1",))).start()
+        thread = threading.Thread(target=session.run, args=("x = 1",))
+        thread.start()
         thread.join()
         time.sleep(0.2)
         assert session.run("x").output == "1\n"
@@ -149,6 +146,7 @@ def test_a_dropped_interpreter_cleans_up():
     assert eventually(lambda: gc.collect() >= 0 and set(psutil.Process().children()) <= others)
 
 
+@pytest.mark.alone
 def test_a_slow_on_output_does_not_put_off_the_deadline(box):
     def stall(_):
         if not checked:

@@ -15,9 +15,7 @@ import kernelexec
 
 
 def python(code):
-    return subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True
-    )
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True)
 
 
 def test_the_module_function_takes_any_setting():
@@ -59,9 +57,7 @@ def test_the_async_api_outlives_a_loop_and_keeps_cells_in_order():
 
 def test_many_threads_each_get_their_own_result(box):
     with ThreadPoolExecutor(24) as pool:
-        assert list(pool.map(lambda n: box.run(f"print({n})").stdout, range(60))) == [
-            f"{n}\n" for n in range(60)
-        ]
+        assert list(pool.map(lambda n: box.run(f"print({n})").stdout, range(60))) == [f"{n}\n" for n in range(60)]
 
 
 def test_a_full_pool_and_queue_give_a_capacity_error():
@@ -74,9 +70,7 @@ def test_a_full_pool_and_queue_give_a_capacity_error():
                 await box.session()
             return await asyncio.gather(*(box.run("print(1)") for _ in range(5)), return_exceptions=True)
 
-    assert [type(outcome).__name__ for outcome in asyncio.run(main())] == ["Result"] * 3 + [
-        "CapacityError"
-    ] * 2
+    assert [type(outcome).__name__ for outcome in asyncio.run(main())] == ["Result"] * 3 + ["CapacityError"] * 2
 
 
 def test_cancelling_kills_a_call_and_interrupts_a_sessions_cell():
@@ -96,6 +90,7 @@ def test_cancelling_kills_a_call_and_interrupts_a_sessions_cell():
     assert asyncio.run(main()) == "1\n"
 
 
+@pytest.mark.alone
 def test_at_the_deadline_everything_is_dead_within_250_ms(box):
     code = "setsid sleep 62.25 & trap '' INT TERM; date +%s.%N; while :; do :; done"
     started = float(box.run(code, language="bash", timeout=1).stdout)
@@ -136,11 +131,7 @@ def test_an_idle_spare_holds_at_most_25_mb():
     before = set(psutil.Process().children())
     with kernelexec.Interpreter(spares=1) as box:
         box.warm("import pandas")
-        tree = [
-            child
-            for top in set(psutil.Process().children()) - before
-            for child in top.children(recursive=True)
-        ]
+        tree = [child for top in set(psutil.Process().children()) - before for child in top.children(recursive=True)]
         spare = [
             process
             for process in tree

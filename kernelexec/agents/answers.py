@@ -5,12 +5,12 @@ from __future__ import annotations
 import base64
 from dataclasses import dataclass, field
 
-from ..config import size_text
-from ..names import by_importance
-from ..result import Attachment, Result, Status
-from ..text import clip
-from .pictures import fitted
-from .wording import TIMEOUT_MARKER, safe_seconds
+from kernelexec.agents.pictures import fitted
+from kernelexec.agents.prompts import TIMEOUT_MARKER, safe_seconds
+from kernelexec.common.names import by_importance
+from kernelexec.common.sizes import size_text
+from kernelexec.common.text import clip, listed
+from kernelexec.result import Attachment, Result, Status
 
 _MOST_IMAGES = 20
 _LARGEST_IMAGE = 3_700_000  # Which is the 5 MB of base64 that every provider takes.
@@ -54,8 +54,13 @@ class Answer:
     images: list[tuple[str, str]] = field(default_factory=list)
     result: Result | None = field(default=None, repr=False)
 
+    @classmethod
+    def refusal(cls, reason: str) -> Answer:
+        """The answer to a call that did not run."""
+        return cls([reason], is_error=True)
 
-def answer(result: Result, budget: float, limits: Limits, *, session: bool) -> Answer:
+
+def answer_to(result: Result, budget: float, limits: Limits, *, session: bool) -> Answer:
     """This blocks while pictures are scaled."""
     is_error = result.status != Status.OK
     may_show = limits.images_with_errors or not is_error
@@ -112,5 +117,5 @@ def _file_listing(result: Result, shown: set[str]) -> str:
     for name in filter(chosen.__contains__, sizes):
         remark = ", shown below" if name in shown else ", not shown" if name in images else ""
         entries.append(f"{name[-_LONGEST_NAME_SHOWN:]!r} ({size_text(sizes[name])}{remark})")
-    more = f" and {len(sizes) - len(chosen):,} more" if len(sizes) > len(chosen) else ""
-    return f"[Files: {', '.join(entries)}{more}]" if entries else ""
+    entries += [name for name in sizes if name not in chosen]  # These are only counted.
+    return f"[Files: {listed(entries, _FILES_NAMED)}]" if entries else ""

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..contract import Offer
-from ..errors import InputError
-from .answers import Answer
-from .wording import TOOL_NAME, parameters
+from kernelexec.agents.answers import Answer
+from kernelexec.agents.arguments import schema
+from kernelexec.agents.prompts import TOOL_NAME
+from kernelexec.backends.protocol import Offer
+from kernelexec.errors import InputError
 
 Provider = Literal["anthropic", "openai", "openai-chat"]
 _LONGEST_AZURE_DESCRIPTION = 1024
@@ -34,12 +35,12 @@ def _split_lines(text: str, limit: int) -> tuple[str, str]:
 def definition(provider: str, description: str, offer: Offer) -> dict[str, Any]:
     # What does not fit in the description goes with the `code` argument, which has no such limit.
     head, rest = _split_lines(description, _LONGEST_AZURE_DESCRIPTION)
-    strict_parameters = parameters(offer, strict=True)
+    strict_parameters = schema(offer, strict=True)
     if rest:
         strict_parameters["properties"]["code"]["description"] += f"\n{rest}"
     function = {"name": TOOL_NAME, "description": head, "parameters": strict_parameters, "strict": True}
     shapes: dict[str, dict[str, Any]] = {
-        "anthropic": {"name": TOOL_NAME, "description": description, "input_schema": parameters(offer)},
+        "anthropic": {"name": TOOL_NAME, "description": description, "input_schema": schema(offer)},
         "openai": {"type": "function", **function},
         "openai-chat": {"type": "function", "function": function},
     }
@@ -60,7 +61,8 @@ def read_call(tool_call: Any) -> Call:
             return Call("anthropic", data["id"], data.get("name"), data.get("input"))
         if "call_id" in data:
             return Call("openai", data["call_id"], data.get("name"), data.get("arguments"))
-        if isinstance(function := data.get("function"), Mapping) and "id" in data:
+        function = data.get("function")
+        if isinstance(function, Mapping) and "id" in data:
             return Call("openai-chat", data["id"], function.get("name"), function.get("arguments"))
     raise InputError(
         "This is not a tool call, so there is no id to answer to. Pass Anthropic's tool_use block, "
@@ -79,24 +81,17 @@ def anthropic_blocks(answer: Answer) -> list[dict[str, Any]]:
 def shaped(call: Call, answer: Answer) -> list[dict[str, Any]]:
     """The result. Chat Completions has text-only tool messages, so its pictures follow in a user message."""
     if call.provider == "anthropic":
-        return [
-            {
-                "type": "tool_result",
-                "tool_use_id": call.id,
-                "content": anthropic_blocks(answer),
-                "is_error": answer.is_error,
-            }
-        ]
+        content = anthropic_blocks(answer)
+        return [{"type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": answer.is_error}]
     urls = [f"data:{kind};base64,{data}" for kind, data in answer.images]
     if call.provider == "openai":
         output = [{"type": "input_text", "text": text} for text in answer.texts]
         output += [{"type": "input_image", "image_url": url, "detail": "auto"} for url in urls]
         return [{"type": "function_call_output", "call_id": call.id, "output": output}]
-    message = {
-        "role": "tool",
-        "tool_call_id": call.id,
-        "content": [{"type": "text", "text": text} for text in answer.texts],
-    }
-    label = {"type": "text", "text": f"The images that {TOOL_NAME} call {call.id} returned:"}
-    pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return [message, {"role": "user", "content": [label, *pictures]}] if urls else [message]
+    texts = [{"type": "text", "text": text} for text in answer.texts]
+    messages: list[dict[str, Any]] = [{"role": "tool", "tool_call_id": call.id, "content": texts}]
+    if urls:
+        label = {"type": "text", "text": f"The images that {TOOL_NAME} call {call.id} returned:"}
+        pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        messages.append({"role": "user", "content": [label, *pictures]})
+    return messages

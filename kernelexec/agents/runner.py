@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from anthropic.lib.tools import BetaAsyncBuiltinFunctionTool, BetaBuiltinFunctionTool, ToolError
 
-from ..errors import CellTimeoutError
-from .answers import Answer
-from .providers import anthropic_blocks
-from .wording import TIMEOUT_MARKER
-
-if TYPE_CHECKING:
-    from .tool import CodeTool
+from kernelexec.agents.answers import Answer
+from kernelexec.agents.prompts import TIMEOUT_MARKER
+from kernelexec.agents.providers import anthropic_blocks
+from kernelexec.result import CellTimeoutError
 
 
 def _blocks(answer: Answer) -> Any:
@@ -24,23 +22,23 @@ def _blocks(answer: Answer) -> Any:
 
 def _given_up(error: CellTimeoutError) -> Answer:
     # The runner turns any exception into a result, so this one must still read as a timeout.
-    return Answer(
-        [TIMEOUT_MARKER, f"{error}\nDo not try again. Tell the user that the work did not finish."], True
-    )
+    advice = "Do not try again. Tell the user that the work did not finish."
+    return Answer([TIMEOUT_MARKER, f"{error}\n{advice}"], is_error=True)
 
 
 class _Adapter:
-    def __init__(self, tool: CodeTool) -> None:
-        self._tool = tool
+    def __init__(self, definition: Callable[[], Any], run: Callable[[object], Any]) -> None:
+        self._definition = definition
+        self._run = run
 
     def to_dict(self) -> Any:
-        return self._tool.definition("anthropic")
+        return self._definition()
 
 
 class RunnerTool(_Adapter, BetaBuiltinFunctionTool):
     def call(self, input: object) -> Any:
         try:
-            return _blocks(self._tool.run(input))
+            return _blocks(self._run(input))
         except CellTimeoutError as error:
             return _blocks(_given_up(error))
 
@@ -48,6 +46,6 @@ class RunnerTool(_Adapter, BetaBuiltinFunctionTool):
 class AsyncRunnerTool(_Adapter, BetaAsyncBuiltinFunctionTool):
     async def call(self, input: object) -> Any:
         try:
-            return _blocks(await self._tool.run(input))
+            return _blocks(await self._run(input))
         except CellTimeoutError as error:
             return _blocks(_given_up(error))

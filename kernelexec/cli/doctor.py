@@ -7,13 +7,13 @@ import platform
 import sys
 import time
 
-from .. import __version__
-from ..blocking import Interpreter
-from ..config import Settings, size_text
-from ..errors import SandboxError
-from . import options
-
-_PROBES = {"python": "print(6 * 7)", "r": "writeLines(format(6 * 7))", "bash": "echo $((6 * 7))"}
+from kernelexec import __version__
+from kernelexec.api.blocking import Interpreter
+from kernelexec.cli import options
+from kernelexec.common.languages import LANGUAGES
+from kernelexec.common.sizes import size_text
+from kernelexec.config import Settings
+from kernelexec.errors import SandboxError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,38 +35,31 @@ def _limits(settings: Settings, enforcement: str) -> None:
 
 
 def _examine(box: Interpreter) -> bool:
-    offer, healthy = box.offer(), True
+    offer = box.offer()
+    healthy = True
     for language in offer.languages:
         started = time.perf_counter()
-        result = box.run(_PROBES[language], language=language)
+        result = box.run(LANGUAGES[language].prints_42, language=language)
         if language == offer.languages[0]:
             _row("runtime", result.environment["runtime"])
             _row("image", f"{result.environment['image']} in {offer.settings.cache_dir}")
             _limits(offer.settings, result.environment["limits"])
         works = result.stdout == "42\n"
-        _row(
-            language,
-            f"ok, from cold in {time.perf_counter() - started:.1f} s"
-            if works
-            else f"FAILED: {result.output}",
-        )
+        seconds = time.perf_counter() - started
+        _row(language, f"ok, from cold in {seconds:.1f} s" if works else f"FAILED: {result.output}")
         healthy &= works
     return healthy
 
 
 def _engines() -> None:
     try:
-        from ..sandbox import engine
+        from kernelexec.sandbox.containers.engine import advice, find_engine
     except ModuleNotFoundError:
-        return _row("engines", "not looked for; that needs: pip install 'kernelexec[docker]'")
+        _row("engines", "not looked for; that needs: pip install 'kernelexec[docker]'")
+        return
     for name in ("docker", "podman", "gvisor"):
-        found = engine.find(name)
-        _row(
-            name,
-            f"answers at {found.address}"
-            if found
-            else engine.advice(name).removeprefix("Cannot create a sandbox: "),
-        )
+        engine = find_engine(name)
+        _row(name, f"answers at {engine.address}" if engine else advice(name))
 
 
 def main(arguments: argparse.Namespace) -> int:

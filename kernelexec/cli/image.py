@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import contextlib
 from pathlib import Path
+from typing import Any
 
-from ..blocking import Interpreter
-from ..config import Settings, load_settings, size_text
-from ..errors import InputError
-from ..images import store
-from ..images.lock import write_lock
-from ..images.spec import load_spec
-from . import options
+from kernelexec.api.blocking import Interpreter
+from kernelexec.cli import logs, options
+from kernelexec.common.sizes import size_text
+from kernelexec.config import Settings, load_settings
+from kernelexec.errors import InputError
+from kernelexec.images import store
+from kernelexec.images.lock import write_lock
+from kernelexec.images.spec import load_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,14 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if name == "prune":
             action.add_argument("--all", action="store_true", help="remove every image that is not in use")
         options.add_settings(action, only=("cache_dir", "conda_mirror", "runtime"))
+        logs.add_argument(action, default=argparse.SUPPRESS)
 
 
 def _is_current(folder: Path, spec: Path) -> bool:
-    with contextlib.suppress(InputError):
-        # A built-in image stays current when another install of kernelexec has built it.
-        source = spec.stem if spec.parent.name == "sandbox_images" else str(spec)
+    # A built-in image stays current when another install of kernelexec has built it.
+    source = spec.stem if spec.parent.name == "sandbox_images" else str(spec)
+    try:
         return store.image_id(load_spec(source)) == folder.name
-    return False
+    except InputError:  # Its spec has gone, or is broken.
+        return False
 
 
 def _list(settings: Settings) -> None:
@@ -51,24 +54,36 @@ def _list(settings: Settings) -> None:
         print(f"No image is built in {settings.cache_dir}.")
 
 
+def _build(given: dict[str, Any]) -> None:
+    with Interpreter(**given, spares=0) as box:
+        result = box.run("pass", language="python").raise_for_status()
+    print(f"{result.environment['image']} is ready.")
+
+
+def _lock(settings: Settings) -> None:
+    from kernelexec.images.conda import solve  # Rattler is slow to import.
+
+    spec = load_spec(settings.image)
+    packages = asyncio.run(solve(spec, settings.conda_mirror))
+    print(f"Wrote {write_lock(spec, packages)}")
+
+
+def _prune(settings: Settings, *, everything: bool) -> None:
+    images = store.built_images(settings.cache_dir)
+    current = {folder.name for folder, spec in images.items() if _is_current(folder, spec)}
+    removed = store.prune(settings.cache_dir, keep=set() if everything else current)
+    print(f"Removed {', '.join([*removed, 'the downloaded packages'])}.")
+
+
 def main(arguments: argparse.Namespace) -> int:
     given = options.given_settings(arguments)
     settings = load_settings(**given)
     if arguments.action == "build":
-        with Interpreter(**given, spares=0) as box:
-            print(f"{box.run('pass', language='python').raise_for_status().environment['image']} is ready.")
+        _build(given)
     elif arguments.action == "lock":
-        from ..images.conda import solve
-
-        spec = load_spec(settings.image)
-        print(f"Wrote {write_lock(spec, asyncio.run(solve(spec, settings.conda_mirror)))}")
+        _lock(settings)
     elif arguments.action == "list":
         _list(settings)
     else:
-        images = store.built_images(settings.cache_dir)
-        keep = {
-            folder.name for folder, spec in images.items() if not arguments.all and _is_current(folder, spec)
-        }
-        removed = store.prune(settings.cache_dir, keep)
-        print(f"Removed {', '.join([*removed, 'the downloaded packages'])}.")
+        _prune(settings, everything=arguments.all)
     return 0

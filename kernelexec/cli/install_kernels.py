@@ -8,12 +8,13 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 
-from ..config import ENV_PREFIX, LANGUAGE_NAMES, load_settings
-from ..export.notebook import LANGUAGE_INFO
-from . import options
+from kernelexec.cli import options
+from kernelexec.common.languages import LANGUAGES, Language
+from kernelexec.config import ENV_PREFIX, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,30 +30,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
 
 
+def _as_variables(given: dict[str, Any]) -> dict[str, str]:
+    """The settings that were given as flags, as a kernelspec stores them."""
+    values = load_settings(**given).model_dump(mode="json", include=set(given))
+    texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
+    if "config" in given:
+        texts["config"] = os.path.abspath(given["config"])
+    # Jupyter expands $NAME in these values, and $$ is how it spells a plain $.
+    return {ENV_PREFIX + name.upper(): text.replace("$", "$$") for name, text in texts.items()}
+
+
+def _kernelspec(language: Language, variables: dict[str, str]) -> dict[str, Any]:
+    return {
+        # -P keeps a file in the notebook's folder from being imported on the host.
+        "argv": [sys.executable, "-P", "-m", "kernelexec.notebooks.kernel", "-f", "{connection_file}"],
+        "display_name": f"{language.title} (kernelexec)",
+        "language": language.notebook.language_info["name"],
+        "env": variables | {f"{ENV_PREFIX}LANGUAGE": language.name},
+    }
+
+
 def main(arguments: argparse.Namespace) -> int:
     given = options.given_settings(arguments)
-    config = given.pop("config", None)
-    values = load_settings(config, **given).model_dump(mode="json", include=set(given))
-    # Jupyter expands $NAME in these values, and $$ is how it spells a plain $.
-    env = {
-        ENV_PREFIX + name.upper(): (value if isinstance(value, str) else json.dumps(value)).replace("$", "$$")
-        for name, value in values.items()
-    }
-    if config:
-        env[f"{ENV_PREFIX}CONFIG"] = os.path.abspath(config)
-    for language, name in LANGUAGE_NAMES.items():
-        spec = {
-            # -P keeps a file in the notebook's folder from being imported on the host.
-            "argv": [sys.executable, "-P", "-m", "kernelexec.notebooks.kernel", "-f", "{connection_file}"],
-            "display_name": f"{name} (kernelexec)",
-            "language": LANGUAGE_INFO[language]["name"],
-            "env": env | {f"{ENV_PREFIX}LANGUAGE": language},
-        }
+    variables = _as_variables(given)
+    for language in LANGUAGES.values():
+        name = f"kernelexec-{language.name}"
         with tempfile.TemporaryDirectory() as folder:
-            os.chmod(folder, 0o700 if "env" in given else 0o755)
-            Path(folder, "kernel.json").write_text(json.dumps(spec, indent=1))
+            os.chmod(folder, 0o700 if "env" in given else 0o755)  # Its values may be secret.
+            Path(folder, "kernel.json").write_text(json.dumps(_kernelspec(language, variables), indent=1))
             place = KernelSpecManager().install_kernel_spec(
-                folder, f"kernelexec-{language}", user=not arguments.prefix, prefix=arguments.prefix
+                folder, name, user=not arguments.prefix, prefix=arguments.prefix
             )
-        print(f"Installed kernelexec-{language} in {place}")
+        print(f"Installed {name} in {place}")
     return 0

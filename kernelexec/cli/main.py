@@ -10,8 +10,10 @@ import os
 import sys
 from typing import NoReturn
 
-from .. import __version__
-from ..errors import InputError, KernelExecError
+from kernelexec import __version__
+from kernelexec.cli import logs
+from kernelexec.common.text import plain
+from kernelexec.errors import InputError, KernelExecError
 
 _COMMANDS = {
     "run": "run a cell in a fresh sandbox",
@@ -23,10 +25,11 @@ _COMMANDS = {
     "serve": "serve the interpreter over HTTP",
 }
 BAD_INPUT, CANNOT_RUN, INTERRUPTED, READER_GONE = 2, 125, 130, 141
-_EXTRAS = {
+_EXTRAS = {  # By the module that they bring.
     "mcp": "mcp",
     "fastapi": "server",
     "uvicorn": "server",
+    "sse_starlette": "server",
     "prometheus_client": "server",
     "ray": "ray",
 }
@@ -39,21 +42,20 @@ def _dispatch(words: list[str]) -> int:
     parser.add_argument("--version", action="version", version=f"kernelexec {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
-        )
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         if words[:1] == [name]:
-            module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+            module = importlib.import_module(f"kernelexec.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
+            logs.add_argument(command, default="info" if name == "serve" else "warning")
     arguments = parser.parse_args(words)
+    logs.start(arguments.log_level)
     code: int = module.main(arguments)
     sys.stdout.flush()
     return code
 
 
 def _complain(message: object) -> None:
-    from ..text import plain
-
     print(f"kernelexec: {plain(str(message))}", file=sys.stderr)
 
 
@@ -68,9 +70,11 @@ def main() -> NoReturn:
     except BrokenPipeError:
         os._exit(READER_GONE)
     except ModuleNotFoundError as error:
-        if not (extra := _EXTRAS.get(str(error.name))):
+        if error.name not in _EXTRAS:
             raise
-        extra = "server" if sys.argv[1] == "serve" and extra == "mcp" else extra
+        extra = _EXTRAS[error.name]
+        if extra == "mcp" and sys.argv[1] == "serve":
+            extra = "server"
         _complain(f"This command needs: pip install 'kernelexec[{extra}]'")
         code = CANNOT_RUN
     except (KernelExecError, OSError) as error:

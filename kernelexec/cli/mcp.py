@@ -10,11 +10,12 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
-from ..interpreter import AsyncInterpreter
-from ..names import by_importance
-from ..result import Result
-from ..session import AsyncSession
-from . import options
+from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.api.session import AsyncSession
+from kernelexec.cli import options
+from kernelexec.common.names import by_importance
+from kernelexec.common.text import listed
+from kernelexec.result import Result
 
 _PATHS_SHOWN = 20
 
@@ -41,7 +42,7 @@ class _FolderOutlet:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    async def hand_over_notebook(self, handle: str, session: AsyncSession) -> str:
+    async def hand_over_notebook(self, session_id: str, session: AsyncSession) -> str:
         return f"Saved {await session.save_notebook(self._folder / f'session-{secrets.token_hex(4)}.ipynb')}"
 
     async def hand_over_files(self, result: Result, context: object) -> str | None:
@@ -50,23 +51,22 @@ class _FolderOutlet:
         except OSError as error:
             return f"[The files could not be saved for the user: {error}]"
         names = by_importance({file.name: len(file.data) for file in result.attachments})
-        shown = ", ".join(repr(paths[name]) for name in names[:_PATHS_SHOWN])
-        more = f" and {len(names) - _PATHS_SHOWN:,} more" if len(names) > _PATHS_SHOWN else ""
-        return f"[Saved for the user: {shown}{more}]" if names else None
+        shown = listed([repr(paths[name]) for name in names], _PATHS_SHOWN)
+        return f"[Saved for the user: {shown}]" if names else None
 
 
 async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
     from mcp.server.stdio import stdio_server
 
-    from ..agents.handles import Handles
-    from ..agents.mcp import McpTools
+    from kernelexec.agents.mcp import McpTools
+    from kernelexec.api.registry import SessionRegistry
 
     folder = (arguments.out or user_data_path("kernelexec") / time.strftime("%Y%m%d-%H%M%S")).absolute()
 
-    handles = Handles() if arguments.sessions else None
+    sessions = SessionRegistry() if arguments.sessions else None
     tools = McpTools(
         box,
-        handles,
+        sessions,
         _FolderOutlet(folder),
         {},
         files=options.given_files(arguments),
@@ -78,5 +78,5 @@ async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    asyncio.run(_serve(options.open_core(arguments), arguments))
+    asyncio.run(_serve(options.open_async_interpreter(arguments), arguments))
     return 0

@@ -8,15 +8,15 @@ import os
 import pkgutil
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
-from ..blocking import Interpreter
-from ..config import POOL_SETTINGS, Settings, read_text
-from ..errors import InputError
-from ..interpreter import AsyncInterpreter
-
-_PAIRS = {"env": ("--env", "NAME=VALUE"), "mounts": ("--mount", "TARGET=FOLDER")}
-_LISTS = {"packages": ("--package", "REQUIREMENT"), "allow_hosts": ("--allow-host", "HOST")}
+from kernelexec.api.blocking import Interpreter
+from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.common.reading import read_text
+from kernelexec.config import Settings
+from kernelexec.config.scope import Layer
+from kernelexec.config.settings import SCOPES, without_none
+from kernelexec.errors import InputError
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -31,30 +31,35 @@ def add_settings(parser: argparse.ArgumentParser, only: tuple[str, ...] = ()) ->
         "settings", "Each is also read from KERNELEXEC_<NAME>, and from the --config file."
     )
     group.add_argument("--config", metavar="FILE", help="a TOML file of settings")
-    for name in only or Settings.model_fields:
-        field = Settings.model_fields[name]
-        flags, options = [f"--{name.replace('_', '-')}"], dict[str, Any](dest=name, help=field.description)
-        if repeated := _PAIRS.get(name) or _LISTS.get(name):
-            flags = list(dict.fromkeys([repeated[0], *flags]))
-            options |= {"action": "append", "metavar": repeated[1], "type": pair if name in _PAIRS else str}
-        elif field.annotation is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        else:
-            options["metavar"] = name.rpartition("_")[2].upper()
-        group.add_argument(*(["-l"] if name == "language" else []), *flags, **options)
+    for name in only or SCOPES:
+        flags, options = _flag_for(name)
+        group.add_argument(*flags, dest=name, help=Settings.model_fields[name].description, **options)
     if not only:
-        group.add_argument(
-            "-r", "--requirements", metavar="FILE", type=Path, help="a file of extra pip requirements"
-        )
+        group.add_argument("-r", "--requirements", metavar="FILE", type=Path, help="a file of extra pip requirements")
+
+
+def _is_table(name: str) -> bool:
+    return name in SCOPES and get_origin(Settings.model_fields[name].annotation) is dict
+
+
+def _flag_for(name: str) -> tuple[list[str], dict[str, Any]]:
+    """A setting's flags, and its keywords for `add_argument`."""
+    flag = f"--{name.replace('_', '-')}"
+    repeated = SCOPES[name].repeated_flag
+    if repeated:
+        singular, form = repeated
+        flags = [flag] if singular == flag else [singular, flag]
+        return flags, {"action": "append", "metavar": form, "type": pair if _is_table(name) else str}
+    if Settings.model_fields[name].annotation is bool:
+        return [flag], {"action": argparse.BooleanOptionalAction}
+    return ["-l", flag] if name == "language" else [flag], {"metavar": name.rpartition("_")[2].upper()}
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    values = {name: getattr(arguments, name, None) for name in ("config", *Settings.model_fields)}
-    if path := getattr(arguments, "requirements", None):
-        values["packages"] = [*(values["packages"] or ()), read_text(path)]
-    return {
-        name: dict(value) if name in _PAIRS else value for name, value in values.items() if value is not None
-    }
+    given = without_none({name: getattr(arguments, name, None) for name in ("config", *SCOPES)})
+    if getattr(arguments, "requirements", None):
+        given["packages"] = [*given.get("packages", ()), read_text(arguments.requirements)]
+    return {name: dict(value) if _is_table(name) else value for name, value in given.items()}
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:
@@ -72,9 +77,8 @@ def add_files(parser: argparse.ArgumentParser) -> None:
 def given_files(arguments: argparse.Namespace) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for text in arguments.files:
-        name, path = (
-            pair(text) if "=" in text and not os.path.exists(text) else (Path(text).absolute().name, text)
-        )
+        is_renamed = "=" in text and not os.path.exists(text)
+        name, path = pair(text) if is_renamed else (Path(text).absolute().name, text)
         if files.setdefault(name, Path(path)) != Path(path):
             raise InputError(f"Two files would both be {name!r}. Rename one with --file NAME=PATH.")
     return files
@@ -91,9 +95,7 @@ def check_writable(path: Path, *, is_folder: bool) -> None:
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--url", help="use `kernelexec serve` at this URL, with the token in KERNELEXEC_TOKEN"
-    )
+    parser.add_argument("--url", help="use `kernelexec serve` at this URL, with the token in KERNELEXEC_TOKEN")
 
 
 def add_tools(parser: argparse.ArgumentParser) -> None:
@@ -112,21 +114,19 @@ def given_tools(arguments: argparse.Namespace) -> list[Any]:
         with contextlib.redirect_stdout(sys.stderr):  # Stdout may be MCP's.
             return [pkgutil.resolve_name(name) for name in arguments.tools]
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot load a --tool: {error}. Its module must be installed, or on PYTHONPATH."
-        ) from None
+        raise InputError(f"Cannot load a --tool: {error}. Its module must be installed, or on PYTHONPATH.") from None
 
 
-def open_core(arguments: argparse.Namespace, **defaults: Any) -> AsyncInterpreter:
+def open_async_interpreter(arguments: argparse.Namespace, **defaults: Any) -> AsyncInterpreter:
     """`defaults` are what the command would choose, unless a flag says otherwise."""
     settings = given_settings(arguments)
     if arguments.url:
-        from ..remote import connect_async
+        from kernelexec.api.connecting import connect_async
 
-        wanted = {name: value for name, value in defaults.items() if name not in POOL_SETTINGS}
+        wanted = {name: value for name, value in defaults.items() if SCOPES[name].layer is not Layer.INTERPRETER}
         return connect_async(arguments.url, **wanted | settings)
     return AsyncInterpreter(**defaults | settings)
 
 
 def open_interpreter(arguments: argparse.Namespace, **defaults: Any) -> Interpreter:
-    return Interpreter.over(open_core(arguments, **defaults))
+    return Interpreter.over(open_async_interpreter(arguments, **defaults))

@@ -12,9 +12,14 @@ import sys
 
 from pydantic import ByteSize, TypeAdapter
 
-from ..errors import InputError
-from ..interpreter import AsyncInterpreter
-from . import options
+from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.cli import options
+from kernelexec.config.settings import without_none
+from kernelexec.errors import InputError
+
+_KEEP_ALIVE_SECONDS = 75
+_DRAIN_MARGIN_SECONDS = 5  # On top of the longest cell that could be running.
+_BACKLOG = 2048
 
 
 def size(text: str) -> int:
@@ -43,52 +48,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argparse.Namespace) -> None:
     import uvicorn
 
-    from ..server.app import create_app
+    from kernelexec.server.app import create_app
 
     given = os.environ.get("KERNELEXEC_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)
-    limits = {
-        name: value
-        for name in ("max_body", "idle_timeout")
-        if (value := getattr(arguments, name)) is not None
-    }
+    limits = without_none({"max_body": arguments.max_body, "idle_timeout": arguments.idle_timeout})
     packages = {name.lower() for name in arguments.allow_package}
     app = create_app(box, token, tools=options.given_tools(arguments), extra_packages=packages, **limits)
     await box.warm()
-    # No access log: paths hold session ids. A drain waits for the longest cell that could be running.
-    drain = int(box.offer_now().settings.max_timeout) + 5
     config = uvicorn.Config(
         app,
         log_level="warning",
-        access_log=False,
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=drain,
+        access_log=False,  # Its paths would hold session ids. server/middleware.py logs each request.
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(box.offer_now().settings.max_timeout) + _DRAIN_MARGIN_SECONDS,
         ws="none",
     )
     host, port = listener.getsockname()[:2]
     if not given:
         print(f"Token: {token}", file=sys.stderr)
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained.
-    listener.listen(2048)
+    listener.listen(_BACKLOG)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
     await uvicorn.Server(config).serve([listener])
+
+
+def _bound_socket(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error}.") from None
+    return listener
 
 
 def main(arguments: argparse.Namespace) -> int:
     settings = options.given_settings(arguments)
     if arguments.ray and arguments.tools:
         raise InputError("--tool cannot be used with --ray: a tool runs in the process that has the sandbox.")
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            arguments.host, arguments.port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {arguments.host}:{arguments.port}: {error}.") from None
+    listener = _bound_socket(arguments.host, arguments.port)
     if arguments.ray:
-        from ..cluster import connect_async
+        from kernelexec.cluster import connect_async
 
         box = connect_async(arguments.ray, **settings)
     else:

@@ -1,35 +1,46 @@
-"""The interpreter's interface over a Ray cluster, with one interpreter on each node."""
+"""An interpreter over a Ray cluster. It needs the `ray` extra."""
 
 from __future__ import annotations
 
 import logging
-import os
-from typing import Any
+from typing import Unpack
 
 import ray
 
-from ..blocking import Interpreter
-from ..config import load_settings
-from ..errors import RemoteError
-from ..interpreter import AsyncInterpreter
-from .backend import ClusterBackend
+from kernelexec.api.blocking import Interpreter
+from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.backends.ray.backend import RayBackend
+from kernelexec.config import load_settings
+from kernelexec.config.keywords import InterpreterKeywords, StrPath
+from kernelexec.errors import RemoteError
 
 __all__ = ["connect", "connect_async"]
 
 
+def connect(
+    address: str = "auto", *, config: StrPath | None = None, **settings: Unpack[InterpreterKeywords]
+) -> Interpreter:
+    """Return an `Interpreter` whose cells run on the nodes of a Ray cluster.
+
+    Args:
+        address: The cluster's address. It is not used if Ray is connected already.
+        config: A TOML file of settings, read on this machine.
+        **settings: As for `Interpreter`. They hold for each node.
+
+    Raises:
+        RemoteError: The cluster cannot be joined.
+    """
+    return Interpreter.over(connect_async(address, config=config, **settings))
+
+
 def connect_async(
-    address: str = "auto", *, config: str | os.PathLike[str] | None = None, **settings: Any
+    address: str = "auto", *, config: StrPath | None = None, **settings: Unpack[InterpreterKeywords]
 ) -> AsyncInterpreter:
-    """An interpreter over the cluster at `address`, or the one that Ray is connected to. Settings hold per node."""
+    """Return an `AsyncInterpreter` over a Ray cluster. The arguments are those of `connect`."""
     loaded = load_settings(config, **settings)
     if not ray.is_initialized():
         try:
             ray.init(address=address, logging_level=logging.WARNING)
         except (ConnectionError, ValueError) as error:
             raise RemoteError(f"Cannot join the Ray cluster at {address}: {error}") from None
-    return AsyncInterpreter.over(lambda: ClusterBackend(loaded))
-
-
-def connect(address: str = "auto", **settings: Any) -> Interpreter:
-    """The blocking twin of `connect_async`."""
-    return Interpreter.over(connect_async(address, **settings))
+    return AsyncInterpreter.over(lambda: RayBackend(loaded))

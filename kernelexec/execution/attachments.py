@@ -6,20 +6,24 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ..config import Settings, size_text
-from ..errors import InputError
-from ..names import by_importance, check_name, free_name, is_cell_file, is_hidden, readable_names
-from ..result import Attachment, Output
-from ..sandbox.runtime import Files, Stamp
-from . import mime_types
-from .displays import Media, Part, display_parts
+from kernelexec.common.names import by_importance, check_name, free_name, is_cell_file, is_hidden, readable_names
+from kernelexec.common.sizes import KIB, size_text
+from kernelexec.common.text import listed
+from kernelexec.config import Settings
+from kernelexec.errors import InputError
+from kernelexec.execution import mime_types
+from kernelexec.execution.displays import Media, Part, display_parts
+from kernelexec.export.entries import Output
+from kernelexec.result import Attachment
+from kernelexec.sandbox.protocol import Files, Stamp
 
 WORKSPACE = "work/"
 # Where else a cell can leave files. Plots there are attached, and the rest are named.
 _OTHER_FOLDERS = ("tmp", "home/user")
 _PLOT_FILE = re.compile(r"(?is).*\.(png|jpe?g|gif|webp|svg|pdf)")
 # The names that Python's tempfile, mktemp and R make up, when they are given no ending.
-_SCRATCH_FILE = re.compile(r"(?s).*/(tmp\w{8}|tmp\.\w{10}|file[0-9a-f]+|libloc_\w+\.rds)")
+_MADE_UP_NAME = re.compile(r"tmp\w{8}|tmp\.\w{10}|file[0-9a-f]+|libloc_\w+\.rds")
+_LARGEST_SCRAP = KIB
 _NAMES_SHOWN = 10
 
 
@@ -60,7 +64,7 @@ def collect(
     outside = {
         f"/{path}": stamp.size
         for path, stamp in changed.items()
-        if path not in attachable and stamp.size and not _SCRATCH_FILE.fullmatch(path)
+        if path not in attachable and not _is_scratch(path, stamp.size)
     }
     return Collected(collector.attachments, texts, collector.notice(), _outside_notice(outside))
 
@@ -69,23 +73,23 @@ def _is_attachable(path: str) -> bool:
     return path.startswith(WORKSPACE) or _PLOT_FILE.fullmatch(path) is not None
 
 
-def _listed(entries: list[str]) -> str:
-    more = f" and {len(entries) - _NAMES_SHOWN:,} more" if len(entries) > _NAMES_SHOWN else ""
-    return ", ".join(entries[:_NAMES_SHOWN]) + more
+def _is_scratch(path: str, size: int) -> bool:
+    name = path.rpartition("/")[2]
+    is_scrap = "." not in name and size <= _LARGEST_SCRAP
+    return size == 0 or is_scrap or _MADE_UP_NAME.fullmatch(name) is not None
 
 
 def _outside_notice(sizes: dict[str, int]) -> str | None:
     if not sizes:
         return None
     entries = [f"{path[:200]!r} ({size_text(sizes[path])})" for path in by_importance(sizes)]
-    return f"Not attached, as they are outside the workspace: {_listed(entries)}. Write to /work to hand a file over."
+    names = listed(entries, _NAMES_SHOWN)
+    return f"Not attached, as they are outside the workspace: {names}. Write to /work to hand a file over."
 
 
 def _paths_by_importance(sizes: Mapping[str, int]) -> list[str]:
     """The workspace's own folders count as top folders. What is outside it counts as one more."""
-    paths = {
-        path.removeprefix(WORKSPACE) if path.startswith(WORKSPACE) else f"/{path}": path for path in sizes
-    }
+    paths = {path.removeprefix(WORKSPACE) if path.startswith(WORKSPACE) else f"/{path}": path for path in sizes}
     return [paths[name] for name in by_importance({name: sizes[path] for name, path in paths.items()})]
 
 
@@ -95,9 +99,7 @@ def _listing_order(attachment: Attachment) -> tuple[bool, str]:
 
 
 class _Collector:
-    def __init__(
-        self, files: Files, changed: Mapping[str, Stamp], taken: Collection[str], settings: Settings
-    ) -> None:
+    def __init__(self, files: Files, changed: Mapping[str, Stamp], taken: Collection[str], settings: Settings) -> None:
         self.attachments: list[Attachment] = []
         self._files = files
         self._changed = changed
@@ -163,9 +165,7 @@ class _Collector:
         except (InputError, OSError):
             self._left_out.append(f"{path.removeprefix(WORKSPACE)[:100]!a} (unreadable)")
             return None
-        self._read_files[name] = Attachment(
-            name, mime_types.type_of_file(name, data), data, stamp.is_executable
-        )
+        self._read_files[name] = Attachment(name, mime_types.type_of_file(name, data), data, stamp.is_executable)
         return self._read_files[name]
 
     def _name_of(self, path: str) -> str:
@@ -191,7 +191,7 @@ class _Collector:
         if not self._left_out:
             return None
         return (
-            f"Attachments left out: {_listed(self._left_out)}. The limits are "
+            f"Attachments left out: {listed(self._left_out, _NAMES_SHOWN)}. The limits are "
             f"max_attachments={self._settings.max_attachments} and "
             f"max_attachment_bytes={size_text(self._settings.max_attachment_bytes)}."
         )

@@ -1,4 +1,4 @@
-"""Runs one cell against its deadline, and makes its Result."""
+"""Runs one cell against its deadline."""
 
 from __future__ import annotations
 
@@ -6,26 +6,24 @@ import asyncio
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..config import Settings
-from ..names import cell_file_name
-from ..result import Chunk, Output, Result, ToolCall
-from ..sandbox.runtime import Sandbox
-from ..text import plain
-from . import ending, report
-from .attachments import Collected
-from .kernel import Kernel
-from .transcript import Transcript
+from kernelexec.common.languages import LANGUAGES
+from kernelexec.common.names import cell_file_name
+from kernelexec.config import Settings
+from kernelexec.execution import outcome
+from kernelexec.execution.kernel import Kernel, Reply
+from kernelexec.execution.outcome import Outcome
+from kernelexec.execution.transcript import Transcript
+from kernelexec.result import ToolCall
 
 # How long an interrupted cell has to stop. A call's is what is left of 250 ms after the kill itself.
 _SESSION_GRACE_SECONDS = 1.13
 _CALL_GRACE_SECONDS = 0.18
-_POSITION_SECONDS = 0.13
-_SUFFIXES = {"python": ".py", "r": ".R", "bash": ".sh"}
-_KILLED_NOTICE = "It did not stop when interrupted, and was killed. Data that it had not written out is lost."
+_POSITION_SECONDS = 0.13  # Of the grace, this much may go on learning the running line.
+_START_POLL_SECONDS = 0.002
+_MOST_FAULTS, _LONGEST_FAULT = 10, 200
 
 
 @dataclass(frozen=True)
@@ -33,133 +31,100 @@ class Cell:
     code: str
     number: int
     settings: Settings
-    last: bool
-    claim: dict[str, Any]  # What the kernel must set up first.
+    is_last: bool  # After the last cell, a kernel ends as a script does.
+    kernel_setup: dict[str, Any]  # Empty, unless this is the kernel's first cell.
 
     @functools.cached_property
     def file_name(self) -> str:
-        return cell_file_name(self.code, self.number, _SUFFIXES[self.settings.language])
+        return cell_file_name(self.code, self.number, LANGUAGES[self.settings.language].suffixes[0])
+
+    @property
+    def budget_seconds(self) -> float:
+        return self.settings.budget(session=not self.is_last)
+
+    @property
+    def grace_seconds(self) -> float:
+        return _CALL_GRACE_SECONDS if self.is_last else _SESSION_GRACE_SECONDS
 
 
 @dataclass
 class Run:
-    started_at: float
+    """What is known of a cell that has been sent to its kernel."""
+
+    cell: Cell
+    transcript: Transcript
+    started_at: float = field(default_factory=time.time)
     seconds: float = 0
-    ending: ending.Ending = field(default_factory=ending.Ending)
-    was_stopped: bool = False
-    killed_all: bool = False
-    limits_hit: Counter[str] = field(default_factory=Counter)
+    outcome: Outcome = field(default_factory=Outcome)
+    has_begun: bool = False
+    was_interrupted: bool = False
+    is_still_running: bool = False  # It has had its grace, and must be killed.
+    limits_hit: Counter[str] = field(default_factory=Counter)  # By the sandbox's own counts.
     tool_calls: list[ToolCall] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # What the kernel passed over, for the log.
+
+    @property
+    def limits_reached(self) -> frozenset[str]:
+        return self.outcome.limits.union(+self.limits_hit)
 
 
-async def drive(
-    cell: Cell, kernel: Kernel, sandbox: Sandbox, transcript: Transcript, stop: asyncio.Future[None]
-) -> Run:
-    """Return once the cell has ended, or is past its deadline or `stop` and has been dealt with."""
-    run, started = Run(time.time()), time.perf_counter()
-    budget = cell.settings.budget(session=not cell.last)
-    metadata = {"number": cell.number, "file": cell.file_name, "last": cell.last, **cell.claim}
-    reply = kernel.request("execute_request", {"code": cell.code}, metadata)
-    waits: list[asyncio.Future[Any]] = [reply, stop]
-    await asyncio.wait(waits, timeout=budget, return_when=asyncio.FIRST_COMPLETED)
+async def drive(cell: Cell, kernel: Kernel, transcript: Transcript, stop_request: asyncio.Future[None]) -> Run:
+    """Return once the cell has ended, or has been interrupted at its deadline or by `stop_request`."""
+    run = Run(cell, transcript)
+    started = time.perf_counter()
+    metadata = {"number": cell.number, "file": cell.file_name, "last": cell.is_last, **cell.kernel_setup}
+    reply = kernel.execute(cell.code, metadata)
+    await _first_of(reply, stop_request, seconds=cell.budget_seconds)
     run.seconds = time.perf_counter() - started
     if not reply.done() and kernel.exit_code is not None:
         await reply  # It has died, and its last output is on the way.
-    if reply.done():
-        run.ending = _own_ending(reply.result(), kernel, cell)
-        return run
 
-    run.was_stopped = True
-    transcript.stop_waiting_for_listener()
-    was_asked_to_stop = stop.done()
-    line = await _interrupt(cell, kernel, reply)
-    run.ending = ending.interrupted() if was_asked_to_stop else ending.timed_out(budget, cell.code, line)
     if reply.done():
-        own = _own_ending(reply.result(), kernel, cell)
-        run.ending = replace(run.ending, lost=own.lost, limits=own.limits)
-    elif cell.last:  # Its session ends every process next.
-        transcript.add_notice(_KILLED_NOTICE)
+        run.outcome = _own_outcome(reply.result(), kernel, cell)
     else:
-        run.killed_all = True
-        await sandbox.stop_processes()
+        await _interrupt(run, kernel, reply, was_requested=stop_request.done())
+    run.has_begun = kernel.has_begun
+    run.faults = _faults_in(reply)
     return run
 
 
-async def _interrupt(cell: Cell, kernel: Kernel, reply: asyncio.Future[dict[str, Any] | None]) -> int | None:
-    """Give the cell its grace to close its files and finish its plots. Return the line that it was on."""
-    clock = asyncio.get_running_loop().time
-    end = clock() + (_CALL_GRACE_SECONDS if cell.last else _SESSION_GRACE_SECONDS)
-    position = kernel.position()
-    waits: list[asyncio.Future[Any]] = [position, reply]
-    await asyncio.wait(waits, timeout=_POSITION_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-    while not (kernel.has_begun or reply.done()) and clock() < end:
-        await asyncio.sleep(0.002)
+async def _first_of(*futures: asyncio.Future[Any], seconds: float) -> None:
+    await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _interrupt(run: Run, kernel: Kernel, reply: Reply, *, was_requested: bool) -> None:
+    """Give the cell its grace, to close its files and finish its plots."""
+    cell = run.cell
+    run.was_interrupted = True
+    run.transcript.end_backpressure()
+    end = time.monotonic() + cell.grace_seconds
+
+    position = kernel.ask_position()
+    await _first_of(position, reply, seconds=_POSITION_SECONDS)
+    while not (kernel.has_begun or reply.done()) and time.monotonic() < end:  # A signal would be lost until then.
+        await asyncio.sleep(_START_POLL_SECONDS)
     if not reply.done():
         kernel.interrupt()
-        await asyncio.wait([reply], timeout=(end - clock()) / 2)
+        await _first_of(reply, seconds=(end - time.monotonic()) / 2)
     if not reply.done():
         kernel.warn_of_kill()
-        await asyncio.wait([reply], timeout=end - clock())
+        await _first_of(reply, seconds=end - time.monotonic())
 
-    late_line = (reply.result() or {}).get("line") if reply.done() else None
-    if isinstance(late_line, int) and late_line > 0:
-        return late_line
-    return ending.running_line(position.result(), cell.file_name) if position.done() else None
+    run.is_still_running = not reply.done()
+    own = _own_outcome(reply.result(), kernel, cell) if reply.done() else Outcome()
+    line = own.line or outcome.running_line(position.result() if position.done() else "", cell.file_name)
+    stopped = outcome.interrupted() if was_requested else outcome.timed_out(cell.budget_seconds, cell.code, line)
+    run.outcome = replace(stopped, lost=own.lost, limits=own.limits)
 
 
-def _own_ending(reply: dict[str, Any] | None, kernel: Kernel, cell: Cell) -> ending.Ending:
+def _own_outcome(reply: dict[str, Any] | None, kernel: Kernel, cell: Cell) -> Outcome:
     if kernel.broke_protocol:
-        return ending.crash("The kernel sent a malformed message, and was killed.")
+        return outcome.crash("The kernel sent a malformed message, and was killed.")
     if reply is None:
-        return ending.from_exit_code(-9 if kernel.exit_code is None else kernel.exit_code)
-    return ending.from_reply(reply, cell.settings.language)
+        return outcome.from_exit_code(outcome.KILLED if kernel.exit_code is None else kernel.exit_code)
+    return outcome.from_reply(reply, cell.settings.language)
 
 
-def build_result(
-    cell: Cell, run: Run, transcript: Transcript, collect: Callable[[list[Output]], Collected]
-) -> tuple[Result, list[Chunk]]:
-    """The result, and the closing lines that its listener has yet to hear. This blocks."""
-    settings, outputs = cell.settings, transcript.outputs()
-    collected = collect(outputs)
-    stdout, stderr = (transcript.streams[name].text() for name in ("stdout", "stderr"))
-    end, notices = ending.with_limits(run.ending, run.limits_hit, settings)
-    notices += [
-        *ending.advice(end),
-        *transcript.notices,
-        *filter(None, [collected.left_out, collected.outside]),
-    ]
-    closing = [Chunk(f"[{notice}]\n", "notice") for notice in notices]
-    error = end.error and replace(end.error, traceback=plain(end.error.traceback))
-    if error:
-        lines = report.error_text(error).split("\n")
-        failure = {"output_type": "error", "ename": error.name, "evalue": error.message, "traceback": lines}
-        closing.insert(0, Chunk("\n".join([*lines, ""]), "error", failure))
-    text, was_cut = report.model_text(
-        outputs, collected.display_texts, closing, settings.max_output_chars, transcript.log.cut
-    )
-    cuts = (
-        was_cut,
-        transcript.truncated,
-        collected.left_out,
-        transcript.log.cut,
-        *(s.cut for s in transcript.streams.values()),
-    )
-    result = Result(
-        status=end.status,
-        exit_code=end.exit_code,
-        output=text,
-        stdout=stdout,
-        stderr=stderr,
-        outputs=[*outputs, *(chunk.output for chunk in closing if chunk.output)],
-        error=error,
-        attachments=collected.attachments,
-        duration_ms=round(run.seconds * 1000, 3),
-        truncated=any(cuts),
-        state_lost=bool(end.lost),
-        line=end.line,
-        tool_calls=run.tool_calls,
-        language=settings.language,
-        started_at=run.started_at,
-        secrets=settings.env,
-    )
-    return result, closing
+def _faults_in(reply: Reply) -> list[str]:
+    faults = (reply.result() or {}).get("faults") if reply.done() else None
+    return [str(fault)[:_LONGEST_FAULT] for fault in faults[:_MOST_FAULTS]] if isinstance(faults, list) else []

@@ -9,14 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .html_text import html_text
+from kernelexec.execution.html_text import html_text
 
 # Enough for a table of 50,000 cells. The smaller bound is for the core loop, which keeps the deadlines.
 MOST_TAGS, MOST_TAGS_WHILE_RUNNING = 200_000, 20_000
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
-_DATA_URL = re.compile(
-    r"data:([\w.+-]{1,50}/[\w.+-]{1,100})(?:;[\w=.-]{1,50}){0,4};base64,([A-Za-z0-9+/]{32,}+=*+)"
-)
+_DATA_URL = re.compile(r"data:([\w.+-]{1,50}/[\w.+-]{1,100})(?:;[\w=.-]{1,50}){0,4};base64,([A-Za-z0-9+/]{32,}+=*+)")
 # What Python, matplotlib, Pillow and IRkernel give as the text of a value that has none of its own.
 _PLACEHOLDER = re.compile(
     r"<([\w.<>]+( object| figure)?|.* at 0x[0-9a-f]+|class '.*'|Figure size .*|PIL\..*)>|plot without title"
@@ -58,9 +56,7 @@ def display_parts(data: Mapping[str, Any], most_tags: int = MOST_TAGS) -> list[P
 
     if has_own_text:
         parts = _split_off_media(plain)
-        media += [
-            part for part in _split_off_media(page_text) if isinstance(part, Media) and part not in parts
-        ]
+        media += [part for part in _split_off_media(page_text) if isinstance(part, Media) and part not in parts]
     else:
         parts = _split_off_media(_other_text(data, page_text))
     if needs_browser and not (has_own_text and page_text):

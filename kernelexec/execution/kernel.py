@@ -3,57 +3,61 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
+import logging
 import os
-import signal
 import socket
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from ..sandbox.runtime import KernelEnds
-from . import messages, zmtp
-from .ordering import Sequencer
+from kernelexec.common.sizes import KIB
+from kernelexec.common.telemetry import error_name, ignoring
+from kernelexec.execution import messages, zmtp
+from kernelexec.execution.ordering import STDERR, STDOUT, Sequencer
+from kernelexec.execution.outcome import KILLED
+from kernelexec.execution.transcript import Transcript
+from kernelexec.sandbox.protocol import KernelEnds
 
-_READ = 1 << 16
+Reply = asyncio.Future[dict[str, Any] | None]  # None if the kernel ended instead.
+_log = logging.getLogger(__name__)
 _CONFIRMATION = zmtp.encode([b""])
-
-
-class Sink(Protocol):
-    @property
-    def is_full(self) -> bool:
-        """True while the reader of the output lags, and the cell should be held back."""
-
-    def add_text(self, stream: str, text: str) -> None: ...
-
-    def add_message(self, message: messages.Message) -> None: ...
-
-    def add_cut(self, notice: str) -> None: ...
+# Commands to the kernel's supervisor.
+_INTERRUPT, _REPORT_POSITION = b"i", b"p"
+_READ_SIZE = 64 * KIB
+_LAST_READS = 16  # Of each connection, as the kernel is closed. A child could go on writing for ever.
+# After so many small reads, the host lets a chatty cell's lines gather. Waking for each would cost more.
+_SMALL_READ, _MOST_SMALL_READS, _GATHER_SECONDS = 8 * KIB, 64, 0.001
+_BACKPRESSURE_SECONDS = 0.005
+_ORPHANED_STREAM_SECONDS = 0.08  # For a stream that a child of the kernel still has.
+_ASK_SECONDS = 10
 
 
 class Kernel:
-    def __init__(self, ends: KernelEnds, token: str, sink: Sink) -> None:
+    def __init__(self, ends: KernelEnds, token: str, sink: Transcript) -> None:
         self.sink = sink
         self.exit_code: int | None = None  # Negative for a signal.
         self.broke_protocol = False
-        self.connected = asyncio.Event()
-        self.ended = asyncio.Event()
+        self.has_state = False  # It has been sent a cell.
+        self.connected = asyncio.Event()  # Also set once it has ended.
         self._ends = ends
         self._loop = asyncio.get_running_loop()
+        self._is_closed = False
         self._order = Sequencer(token)
-        self._reply: asyncio.Future[dict[str, Any] | None] = self._loop.create_future()
+        self._reply: Reply = self._loop.create_future()
+        self._reply_kind = ""
         self._position: asyncio.Future[str] = self._loop.create_future()
-        self._awaited = ""
         self._sending: asyncio.Task[None] | None = None
-        self._cells_before = self._small_reads = 0
-        self._reports = b""
+        self._cells_begun_before = 0
+        self._small_reads = 0
+        self._unfinished_report = b""
+        self._shell_decoder = zmtp.Decoder()
+        self._iopub_decoder = zmtp.Decoder()
         self._open_streams = {ends.stdout.fileno(), ends.stderr.fileno()}
-        shell, iopub = zmtp.Decoder(), zmtp.Decoder()
         self._readers: dict[int, Callable[[bytes], None]] = {
-            ends.stdout.fileno(): lambda data: self._order.add_bytes(0, data),
-            ends.stderr.fileno(): lambda data: self._order.add_bytes(1, data),
-            ends.iopub.fileno(): lambda data: self._on_frames(iopub, data, confirm=True),
-            ends.shell.fileno(): lambda data: self._on_frames(shell, data, confirm=False),
+            ends.stdout.fileno(): lambda data: self._order.add_bytes(STDOUT, data),
+            ends.stderr.fileno(): lambda data: self._order.add_bytes(STDERR, data),
+            ends.iopub.fileno(): self._on_iopub,
+            ends.shell.fileno(): self._on_shell,
             ends.control.fileno(): self._on_report,
         }
         for descriptor in self._readers:
@@ -64,93 +68,127 @@ class Kernel:
     @property
     def has_begun(self) -> bool:
         """Whether the code of the latest request has started to run."""
-        return self._order.cells_begun > self._cells_before
+        return self._order.cells_begun > self._cells_begun_before
 
     def request(
-        self, kind: str, content: dict[str, Any], metadata: dict[str, Any]
-    ) -> asyncio.Future[dict[str, Any] | None]:
-        """The reply, after all the output before it. None if the kernel ends instead."""
-        self._reply, self._awaited = self._loop.create_future(), kind.replace("_request", "_reply")
-        self._cells_before, self._small_reads = self._order.cells_begun, 0
-        if self.ended.is_set():
+        self, kind: str, content: dict[str, Any] | None = None, metadata: dict[str, Any] | None = None
+    ) -> Reply:
+        """The reply comes after all the output before it."""
+        self._reply = self._loop.create_future()
+        self._reply_kind = kind.replace("_request", "_reply")
+        self._cells_begun_before = self._order.cells_begun
+        self._small_reads = 0
+        if self._is_closed:
             self._reply.set_result(None)
-        elif rest := _try_send(self._ends.shell, zmtp.encode(messages.request(kind, content, metadata))):
-            self._sending = asyncio.create_task(self._send_rest(rest))
+            return self._reply
+        frames = messages.request(kind, content or {}, metadata or {})
+        unsent = _try_send(self._ends.shell, zmtp.encode(frames))
+        if unsent:
+            self._sending = asyncio.create_task(self._send_rest(unsent))
         return self._reply
 
+    def execute(self, code: str, metadata: dict[str, Any]) -> Reply:
+        self.has_state = True
+        return self.request("execute_request", {"code": code}, metadata)
+
+    async def ask(self, kind: str, content: dict[str, Any] | None = None) -> dict[str, Any]:
+        """For a request that should be quick. The answer is empty if none comes."""
+        reply = self.request(kind, content)
+        await asyncio.wait([reply], timeout=_ASK_SECONDS)
+        answer = reply.result() if reply.done() else None
+        if answer is None:
+            _log.debug("A kernel gave no answer to a %s", kind)
+        return answer or {}
+
     async def _send_rest(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError, _log, "sending a request to a kernel"):
             await self._loop.sock_sendall(self._ends.shell, data)
 
     def interrupt(self) -> None:
-        _try_send(self._ends.control, b"i")
+        _try_send(self._ends.control, _INTERRUPT)
+
+    def ask_position(self) -> asyncio.Future[str]:
+        """The running stack, innermost frame first, as lines of `File "path", line N`."""
+        self._position = self._loop.create_future()
+        _try_send(self._ends.control, _REPORT_POSITION)
+        return self._position
 
     def warn_of_kill(self) -> None:
         """A kernel that is asked for its position a second time writes out what it can."""
-        _try_send(self._ends.control, b"p")
-
-    def position(self) -> asyncio.Future[str]:
-        """The running stack, innermost frame first, as lines of `File "path", line N`."""
-        self._position = self._loop.create_future()
-        _try_send(self._ends.control, b"p")
-        return self._position
+        _try_send(self._ends.control, _REPORT_POSITION)
 
     def _watch(self, descriptor: int) -> None:
         if descriptor in self._readers:
             self._loop.add_reader(descriptor, self._on_readable, descriptor)
 
-    def _on_readable(self, descriptor: int) -> None:
-        if descriptor != self._ends.control.fileno() and self.sink.is_full:
-            return self._pause(descriptor, 0.005)
-        size = self._read(descriptor)
-        self._release()
-        # Waking for each line of a chatty cell would cost both sides more than the lines do.
-        self._small_reads += 0 < size < _READ // 8
-        if self._small_reads > 64 and size < _READ // 8 and descriptor in self._open_streams:
-            self._pause(descriptor, 0.001)
-
     def _pause(self, descriptor: int, seconds: float) -> None:
         self._loop.remove_reader(descriptor)
         self._loop.call_later(seconds, self._watch, descriptor)
-
-    def _read(self, descriptor: int) -> int:
-        try:
-            data = os.read(descriptor, _READ)
-        except BlockingIOError:
-            return 0
-        except OSError:
-            data = b""
-        if data:
-            self._readers[descriptor](data)
-        else:
-            self._forget(descriptor)
-            if descriptor == self._ends.control.fileno():
-                self._on_exit(-signal.SIGKILL)
-            elif self.exit_code is not None and not self._open_streams:
-                self._loop.call_soon(self.close)
-        return len(data)
 
     def _forget(self, descriptor: int) -> None:
         self._loop.remove_reader(descriptor)
         self._readers.pop(descriptor, None)
         self._open_streams.discard(descriptor)
 
-    def _on_frames(self, decoder: zmtp.Decoder, data: bytes, *, confirm: bool) -> None:
+    def _on_readable(self, descriptor: int) -> None:
+        if descriptor != self._ends.control.fileno() and self.sink.is_full:
+            self._pause(descriptor, _BACKPRESSURE_SECONDS)
+            return
+        size = self._read(descriptor)
+        self._release()
+        if 0 < size < _SMALL_READ:
+            self._small_reads += 1
+            if self._small_reads > _MOST_SMALL_READS and descriptor in self._open_streams:
+                self._pause(descriptor, _GATHER_SECONDS)
+
+    def _read(self, descriptor: int) -> int:
+        try:
+            data = os.read(descriptor, _READ_SIZE)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            _log.debug("A kernel's connection ended with %s", error_name(error))
+            data = b""
+        if data:
+            self._readers[descriptor](data)
+        else:
+            self._on_hang_up(descriptor)
+        return len(data)
+
+    def _on_hang_up(self, descriptor: int) -> None:
+        self._forget(descriptor)
+        if descriptor == self._ends.control.fileno():
+            self._on_exit(KILLED)
+        elif self.exit_code is not None and not self._open_streams:
+            self._loop.call_soon(self.close)
+
+    def _on_shell(self, data: bytes) -> None:
+        self._take_messages(self._shell_decoder, data)
+        if self._shell_decoder.peer_is_ready:
+            self.connected.set()
+
+    def _on_iopub(self, data: bytes) -> None:
+        for _ in range(self._take_messages(self._iopub_decoder, data)):
+            _try_send(self._ends.iopub, _CONFIRMATION)
+
+    def _take_messages(self, decoder: zmtp.Decoder, data: bytes) -> int:
+        """Return how many were completed."""
+        count = 0
         try:
             for frames in decoder.feed(data):
-                if message := frames and messages.parse(frames):
+                count += 1
+                message = messages.parse(frames) if frames else None
+                if message:
                     self._order.add_message(message.mark, message.size, message)
                 else:
                     self.sink.add_cut("A display was left out for its size. Save it to a file instead.")
-                if confirm:
-                    _try_send(self._ends.iopub, _CONFIRMATION)
         except zmtp.ProtocolError:
-            self._on_nonsense()
-        if decoder.peer_is_ready and not confirm:
-            self.connected.set()
+            self._on_malformed_data()
+        return count
 
     def _on_report(self, data: bytes) -> None:
-        *lines, self._reports = (self._reports[-_READ:] + data).split(b"\n")
+        """The supervisor's lines of JSON."""
+        *lines, self._unfinished_report = (self._unfinished_report[-_READ_SIZE:] + data).split(b"\n")
         try:
             for report in map(json.loads, lines):
                 if "exit" in report:
@@ -158,25 +196,25 @@ class Kernel:
                 elif not self._position.done():
                     self._position.set_result(str(report["position"]))
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-            self._on_nonsense()
+            self._on_malformed_data()
 
-    def _on_nonsense(self) -> None:
+    def _on_malformed_data(self) -> None:
+        _log.info("A kernel sent malformed data, and is dropped")
         self.broke_protocol = True
         for channel in (self._ends.shell, self._ends.iopub):
             self._forget(channel.fileno())
-        self._on_exit(-signal.SIGKILL)  # Which is what the supervisor does once the host hangs up.
+        self._on_exit(KILLED)  # Which is what the supervisor does once the host hangs up.
 
     def _on_exit(self, code: int) -> None:
         if self.exit_code is None:
             self.exit_code = code
-            # The streams end with the kernel, unless a child of it still has them.
-            self._loop.call_later(0.08 if self._open_streams else 0, self.close)
+            self._loop.call_later(_ORPHANED_STREAM_SECONDS if self._open_streams else 0, self.close)
 
     def _release(self, *, everything: bool = False) -> None:
         for kind, item in self._order.release(everything=everything):
             if kind != "message":
                 self.sink.add_text(kind, item)
-            elif item.kind != self._awaited:
+            elif item.kind != self._reply_kind:
                 self.sink.add_message(item)
             elif not self._reply.done():
                 self._order.end_text()
@@ -184,12 +222,12 @@ class Kernel:
 
     def close(self) -> None:
         """Take in what has been written so far, and hang up."""
-        if self.ended.is_set():
+        if self._is_closed:
             return
-        self.ended.set()
+        self._is_closed = True
         self.connected.set()
         for descriptor in list(self._readers):
-            for _ in range(16):
+            for _ in range(_LAST_READS):
                 if descriptor not in self._readers or not self._read(descriptor):
                     break
             self._forget(descriptor)
@@ -197,8 +235,7 @@ class Kernel:
         self._release(everything=True)
         if self._sending and self._sending.cancel():
             self._loop.remove_writer(self._ends.shell.fileno())
-        for end in vars(self._ends).values():
-            end.close()
+        self._ends.close()
         if not self._reply.done():
             self._reply.set_result(None)
 
@@ -206,8 +243,10 @@ class Kernel:
 def _try_send(channel: socket.socket, data: bytes) -> bytes:
     """Return what there was no room for. A kernel that has gone is noticed by reading."""
     try:
-        return data[channel.send(data, socket.MSG_NOSIGNAL) :]
+        sent = channel.send(data, socket.MSG_NOSIGNAL)
     except BlockingIOError:
         return data
-    except OSError:
+    except OSError as error:
+        _log.debug("A kernel could not be written to: %s", error_name(error))
         return b""
+    return data[sent:]

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import from_json
 
-from .zmtp import ProtocolError
+from kernelexec.common.threads import in_thread
+from kernelexec.execution.zmtp import ProtocolError
 
 if TYPE_CHECKING:
     from jupyter_client.session import Session
 
 # A parsed container takes some 30 times the bytes of its JSON.
-_MAX_CONTAINERS = 1_000_000
+_MOST_CONTAINERS = 1_000_000
+_LONGEST_HEADERS = 1 << 16
 _FIELDS: dict[str, dict[str, type]] = {
     "execute_reply": {"exit_code": int, "ename": str, "evalue": str, "traceback": list, "state_lost": bool},
     "shadow_reply": {"is_shadowed": bool},
@@ -33,29 +35,37 @@ class Message(NamedTuple):
 
 
 @functools.cache
-def session() -> Session:
+def _session() -> Session:
     from jupyter_client.session import Session
 
     # No signature is checked: only the kernel has the connection, and a cell could read its key.
     return Session(username="kernelexec")
 
 
+async def load() -> None:
+    """Import jupyter_client off the loop, if that has not been done."""
+    if not _session.cache_info().currsize:
+        await in_thread(_session)
+
+
 def request(kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> list[bytes]:
-    return session().serialize(session().msg(kind, content, metadata=metadata))
+    return _session().serialize(_session().msg(kind, content, metadata=metadata))
 
 
 def parse(frames: list[bytes]) -> Message | None:
     """The message, or None if it is too large to parse."""
     try:
-        header, _, metadata, body = frames[frames.index(b"<IDS|MSG>") + 2 :][:4]
-        if len(header) + len(metadata) > 1 << 16 or body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
+        _signature, header, _parent, metadata, body, *_ = frames[frames.index(b"<IDS|MSG>") + 1 :]
+        containers = body.count(b"[") + body.count(b"{")
+        if len(header) + len(metadata) > _LONGEST_HEADERS or containers > _MOST_CONTAINERS:
             return None
-        kind, mark = from_json(header)["msg_type"], from_json(metadata).get("mark", 0)
+        kind = from_json(header)["msg_type"]
+        mark = from_json(metadata).get("mark", 0)
         content = from_json(body, allow_inf_nan=False)
-        typed = [(kind, str), (mark, int), (content, dict)]
-        typed += [(content[name], wanted) for name, wanted in _FIELDS.get(kind, {}).items()]
+        expected = [(kind, str), (mark, int), (content, dict)]
+        expected += [(content[name], wanted) for name, wanted in _FIELDS.get(kind, {}).items()]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ProtocolError("not a Jupyter message") from error
-    if not all(isinstance(value, wanted) for value, wanted in typed):
+    if not all(isinstance(value, wanted) for value, wanted in expected):
         raise ProtocolError("a field of the wrong type")
     return Message(kind, content, mark, len(body))

@@ -10,52 +10,77 @@ import codecs
 import heapq
 import itertools
 import re
-import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from kernelexec.common.sizes import MIB
 
 STREAMS = ("stdout", "stderr")
-_MOST_HELD = 4 * 2**20
-_MARK_TAIL = 13
+STDOUT, STDERR = range(2)
+# A mark is this byte, which no UTF-8 text has, then the kernel's token, a number, and "b" if a cell begins.
+_MARK_START = b"\xff"
+_MARK_DIGITS = 12
+_LARGEST_STEP = 9  # An interrupt can skip a number. A larger step is a forgery.
+_MOST_HELD = 4 * MIB
+_ENTRY_BYTES = 200
+
+
+class _Held(NamedTuple):
+    """Sorted by its first three fields."""
+
+    mark: int
+    is_text: bool  # A message goes before the text that follows its mark.
+    arrival: int
+    size: int
+    kind: str
+    item: Any
 
 
 class Sequencer:
     def __init__(self, token: str) -> None:
         self.cells_begun = 0
-        self._prefix = b"\xff" + token.encode()  # No UTF-8 text has that first byte.
-        self._mark = re.compile(re.escape(self._prefix) + rb"(\d{12})([b.])")
+        self._prefix = _MARK_START + token.encode()
+        self._mark = re.compile(re.escape(self._prefix) + rb"(\d{%d})([b.])" % _MARK_DIGITS)
         self._reached = [0, 0]
         self._unfinished = [b"", b""]
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in STREAMS]
-        self._held: list[tuple[int, bool, int, int, str, Any]] = []
+        self._held: list[_Held] = []
         self._held_size = 0
         self._arrivals = itertools.count()
 
     def add_bytes(self, stream: int, data: bytes) -> None:
         data = self._unfinished[stream] + data
-        cut = data.rfind(b"\xff", -(len(self._prefix) + _MARK_TAIL - 1))
-        if cut < 0 or not self._prefix.startswith(data[cut : cut + len(self._prefix)]):
-            cut = len(data)
-        data, self._unfinished[stream] = data[:cut], data[cut:]
-        parts = self._mark.split(data) if b"\xff" in data else [data]
-        self._add_text(stream, parts[0])
-        for number, flag, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            if 0 < int(number) - self._reached[stream] < 10:  # An interrupt can skip one. More is forgery.
+        end = self._start_of_unfinished_mark(data)
+        self._unfinished[stream] = data[end:]
+        data = data[:end]
+        first_text, *rest = self._mark.split(data) if _MARK_START in data else [data]
+        self._add_text(stream, first_text)
+        for number, flag, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            if 0 < int(number) - self._reached[stream] <= _LARGEST_STEP:
                 self._reached[stream] = int(number)
-            self.cells_begun += flag == b"b" and stream == 0
+            if flag == b"b" and stream == STDOUT:
+                self.cells_begun += 1
             self._add_text(stream, text)
 
+    def _start_of_unfinished_mark(self, data: bytes) -> int:
+        """Or the end of the data, if it does not end in the middle of one."""
+        start = data.rfind(_MARK_START, -(len(self._prefix) + _MARK_DIGITS))
+        could_be_mark = start >= 0 and self._prefix.startswith(data[start : start + len(self._prefix)])
+        return start if could_be_mark else len(data)
+
     def _add_text(self, stream: int, data: bytes, *, final: bool = False) -> None:
-        if (data or final) and (text := self._decoders[stream].decode(data, final)):
+        text = self._decoders[stream].decode(data, final) if data or final else ""
+        if text:
             self._hold(self._reached[stream], len(text), STREAMS[stream], text)
 
     def add_message(self, mark: int, size: int, message: Any) -> None:
+        # Counted in full, one large display would push everything out of its turn.
         self._hold(mark, min(size, _MOST_HELD // 4), "message", message)
 
     def _hold(self, mark: int, size: int, kind: str, item: Any) -> None:
-        size += 200  # What the entry itself takes.
-        heapq.heappush(self._held, (mark, kind != "message", next(self._arrivals), size, kind, item))
-        self._held_size += size
+        held = _Held(mark, kind != "message", next(self._arrivals), size + _ENTRY_BYTES, kind, item)
+        heapq.heappush(self._held, held)
+        self._held_size += held.size
 
     def end_text(self) -> None:
         """Let go of half a character, as no more of it is coming."""
@@ -65,9 +90,9 @@ class Sequencer:
 
     def release(self, *, everything: bool = False) -> Iterator[tuple[str, Any]]:
         """Yield ("stdout" or "stderr", text) and ("message", message) as their turns come."""
-        floor = sys.maxsize if everything else min(self._reached)
+        reached = min(self._reached)
         # A cell that forges marks spoils its own order, and cannot make the host hold more.
-        while self._held and (self._held[0][0] <= floor or self._held_size > _MOST_HELD or everything):
-            *_, size, kind, item = heapq.heappop(self._held)
-            self._held_size -= size
-            yield kind, item
+        while self._held and (everything or self._held[0].mark <= reached or self._held_size > _MOST_HELD):
+            held = heapq.heappop(self._held)
+            self._held_size -= held.size
+            yield held.kind, held.item

@@ -4,61 +4,70 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import defaultdict
 from typing import Any
 
-from ..config import Settings, size_text
-from ..contract import Listener
-from ..result import Chunk, Output
-from .clipping import Clipped
-from .displays import display_text
-from .messages import Message
-from .ordering import STREAMS
+from kernelexec.common.sizes import KIB, MIB, size_text
+from kernelexec.config import Settings
+from kernelexec.execution.clipping import ClippedLog
+from kernelexec.execution.displays import display_text
+from kernelexec.execution.messages import Message
+from kernelexec.execution.ordering import STREAMS
+from kernelexec.export.entries import Output
+from kernelexec.result import Chunk, Listener
 
 _MOST_DISPLAYS = 10_000
+_LEAST_DISPLAY_BYTES = 16 * MIB  # So that a low limit on attachments does not take away the cell's last value.
 _MOST_NOTICES = 20
+_SMALL_BYTES = 128 * KIB
 _JSON_TYPE = re.compile(r"application/(.*\+)?json")
 
 
 class Transcript:
     def __init__(self, settings: Settings) -> None:
-        self.streams = {name: Clipped(settings.max_stream_chars) for name in STREAMS}
+        self.streams = {name: ClippedLog(settings.max_stream_chars) for name in STREAMS}
         self.notices: list[str] = []
-        self.truncated = False
-        self.number = self._written = 0
         self._settings = settings
+        self._cell_number = 0
+        self._characters = 0
+        self._has_cut_notice = False
         self._listener: Listener | None = None
         self._clear()
 
     def _clear(self) -> None:
-        self.log = Clipped(self._settings.max_stream_chars)
-        self._by_id: defaultdict[str, list[Output]] = defaultdict(list)
-        self._sizes: dict[int, int] = {}
+        self.log = ClippedLog(self._settings.max_stream_chars)  # Text and displays, in order.
+        self._displays_by_id: dict[str, list[Output]] = {}
+        self._display_sizes: dict[int, int] = {}  # By the output's id.
         self._display_bytes = 0
         self._clear_is_due = False
 
-    def begin(self, number: int, listener: Listener | None) -> None:
-        self.number, self._listener = number, listener
+    def begin(self, cell_number: int, listener: Listener | None) -> None:
+        self._cell_number = cell_number
+        self._listener = listener
         for stream, text in self.log.pieces():  # What background work wrote since the last cell.
             if stream:
                 self.tell(Chunk(text, stream))
 
-    def stop_waiting_for_listener(self) -> None:
+    def end_backpressure(self) -> None:
         """The cell is being stopped, and must not be held back on its way."""
         if self._listener:
-            self._listener.hurry()
+            self._listener.end_backpressure()
 
     @property
     def is_full(self) -> bool:
+        """True while the reader of the output lags, and the cell should be held back."""
         return self._listener is not None and self._listener.is_full
 
     @property
     def is_empty(self) -> bool:
-        return not (self._written or self._sizes)
+        return not (self._characters or self._display_sizes)
 
     @property
     def is_small(self) -> bool:
-        return self._written + self._display_bytes < 2**17
+        return self._characters + self._display_bytes < _SMALL_BYTES
+
+    @property
+    def was_cut(self) -> bool:
+        return self._has_cut_notice or any(log.cut for log in (self.log, *self.streams.values()))
 
     def tell(self, chunk: Chunk) -> None:
         if self._listener:
@@ -67,7 +76,7 @@ class Transcript:
     def add_text(self, stream: str, text: str) -> None:
         if self._clear_is_due:
             self._clear()
-        self._written += len(text)
+        self._characters += len(text)
         self.streams[stream].add_text(stream, text)
         self.log.add_text(stream, text)
         if self._listener:
@@ -78,7 +87,7 @@ class Transcript:
             self.notices.append(notice)
 
     def add_cut(self, notice: str) -> None:
-        self.truncated = True
+        self._has_cut_notice = True
         self.add_notice(notice)
 
     def add_message(self, message: Message) -> None:
@@ -86,64 +95,79 @@ class Transcript:
         if message.kind == "stream" and content["name"] in STREAMS:
             self.add_text(content["name"], content["text"])
         elif message.kind == "clear_output":
-            self._clear_is_due = True
-            self.tell(Chunk("", "clear", {"output_type": message.kind, "wait": bool(content.get("wait"))}))
-            if not content.get("wait"):
-                self._clear()
-        elif message.kind in ("display_data", "execute_result", "update_display_data"):
+            self._add_clear(waits=bool(content.get("wait")))
+        elif message.kind in ("display_data", "execute_result"):
             self._add_display(message)
+        elif message.kind == "update_display_data":
+            output = _output_of(message)
+            self._update_displays(message, output)
+            self._tell_display(message, output, "update")
+
+    def _add_clear(self, *, waits: bool) -> None:
+        """One that waits takes effect with the next output."""
+        self._clear_is_due = True
+        self.tell(Chunk("", "clear", {"output_type": "clear_output", "wait": waits}))
+        if not waits:
+            self._clear()
 
     def _add_display(self, message: Message) -> None:
-        content, is_update = message.content, message.kind == "update_display_data"
-        if self._clear_is_due and not is_update:
+        if self._clear_is_due:
             self._clear()
-        data = {
-            kind: form
-            for kind, form in content["data"].items()
-            if isinstance(form, str) or _JSON_TYPE.fullmatch(kind)
-        }
-        shown = {"data": data, "metadata": _table(content.get("metadata"))}
-        identity = _table(content.get("transient")).get("display_id")
-        targets = (
-            self._by_id[identity]
-            if isinstance(identity, str) and (identity in self._by_id or not is_update)
-            else []
-        )
-        for target in targets:
-            if self._make_room(target, message.size):
-                target.update(shown)
-        output: Output = {"output_type": message.kind, **shown}
+        output = _output_of(message)
         if message.kind == "execute_result":
-            output["execution_count"] = self.number
-        if data and not is_update and self._make_room(output, message.size):
-            targets.append(output)
-            self.log.add_item(output)
-        if self._listener and data and (is_update or id(output) in self._sizes):
-            transient = {"transient": {"display_id": identity}} if isinstance(identity, str) else {}
-            self.tell(Chunk(display_text(data), "update" if is_update else "display", output | transient))
-        if not targets and isinstance(identity, str):
-            self._by_id.pop(identity, None)
+            output["execution_count"] = self._cell_number
+        self._update_displays(message, output)  # As in Jupyter, where a repeated id updates the earlier ones too.
+        if not output["data"] or not self._make_room(output, message.size):
+            return
+        self.log.add_item(output)
+        display_id = _display_id(message)
+        if display_id is not None:
+            self._displays_by_id.setdefault(display_id, []).append(output)
+        self._tell_display(message, output, "display")
+
+    def _update_displays(self, message: Message, output: Output) -> None:
+        display_id = _display_id(message)
+        for earlier in self._displays_by_id.get(display_id, ()) if display_id is not None else ():
+            if self._make_room(earlier, message.size):
+                earlier.update(data=output["data"], metadata=output["metadata"])
+
+    def _tell_display(self, message: Message, output: Output, kind: str) -> None:
+        if self._listener and output["data"]:
+            display_id = _display_id(message)
+            transient = {} if display_id is None else {"transient": {"display_id": display_id}}
+            self._listener.push(Chunk(display_text(output["data"]), kind, output | transient))
 
     def _make_room(self, output: Output, size: int) -> bool:
-        # With a floor, so that a low limit on attachments does not take away the cell's last value.
-        limit = max(self._settings.max_attachment_bytes, 16 * 2**20)
-        total = self._display_bytes - self._sizes.get(id(output), 0) + size
-        if total > limit or (id(output) not in self._sizes and len(self._sizes) >= _MOST_DISPLAYS):
+        limit = max(self._settings.max_attachment_bytes, _LEAST_DISPLAY_BYTES)
+        total = self._display_bytes - self._display_sizes.get(id(output), 0) + size
+        is_one_too_many = id(output) not in self._display_sizes and len(self._display_sizes) >= _MOST_DISPLAYS
+        if total > limit or is_one_too_many:
             self.add_cut(
                 f"Displays past {_MOST_DISPLAYS:,} or {size_text(limit)} (max_attachment_bytes) were left out."
             )
             return False
-        self._display_bytes, self._sizes[id(output)] = total, size
+        self._display_bytes = total
+        self._display_sizes[id(output)] = size
         return True
 
     def outputs(self) -> list[Output]:
         outputs: list[Output] = []
-        for stream, group in itertools.groupby(self.log.pieces(), key=lambda piece: piece[0]):
-            items = [item for _, item in group]
-            outputs += (
-                [{"output_type": "stream", "name": stream, "text": "".join(items)}] if stream else items
-            )
+        for stream, neighbours in itertools.groupby(self.log.pieces(), key=lambda piece: piece[0]):
+            items = [item for _, item in neighbours]
+            outputs += [{"output_type": "stream", "name": stream, "text": "".join(items)}] if stream else items
         return outputs
+
+
+def _output_of(message: Message) -> Output:
+    """Less the forms that nbformat would refuse."""
+    forms = message.content["data"].items()
+    data = {kind: form for kind, form in forms if isinstance(form, str) or _JSON_TYPE.fullmatch(kind)}
+    return {"output_type": message.kind, "data": data, "metadata": _table(message.content.get("metadata"))}
+
+
+def _display_id(message: Message) -> str | None:
+    display_id = _table(message.content.get("transient")).get("display_id")
+    return display_id if isinstance(display_id, str) else None
 
 
 def _table(value: Any) -> dict[str, Any]:

@@ -8,9 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-MAX_MESSAGE = 32 * 2**20
-_MAX_FRAMES = 64
+from kernelexec.common.sizes import MIB
+
+MAX_MESSAGE = 32 * MIB
+_MOST_FRAMES = 64
+_LONGEST_CREDIBLE_FRAME = 2**40
+# A frame starts with a byte of these flags, and then its length in one byte, or in eight if it is long.
 _MORE, _LONG, _COMMAND = 1, 2, 4
+_SHORT_HEADER, _LONG_HEADER = 2, 9
 _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _READY = b"\x05READY\x0bSocket-Type\0\0\0\x04PAIR"
 HANDSHAKE = _GREETING + bytes([_COMMAND, len(_READY)]) + _READY
@@ -21,11 +26,11 @@ class ProtocolError(ValueError):
 
 
 def encode(frames: Sequence[bytes]) -> bytes:
-    more = [_MORE] * (len(frames) - 1) + [0]
-    return b"".join(
-        bytes([flag | _LONG]) + len(frame).to_bytes(8) + frame
-        for flag, frame in zip(more, frames, strict=True)
-    )
+    parts = []
+    for number, frame in enumerate(frames, 1):
+        flags = _LONG | (_MORE if number < len(frames) else 0)
+        parts += [bytes([flags]), len(frame).to_bytes(_LONG_HEADER - 1), frame]
+    return b"".join(parts)
 
 
 class Decoder:
@@ -33,36 +38,52 @@ class Decoder:
         self.peer_is_ready = False  # Until then, libzmq would take a message for a broken handshake.
         self._limit = limit
         self._buffer = bytearray()
-        self._skip = len(_GREETING)
+        self._to_skip = len(_GREETING)
         self._frames: list[bytes] = []
-        self._size = 0
+        self._message_size = 0
 
     def feed(self, data: bytes) -> Iterator[list[bytes] | None]:
         """Yield each whole message. One over the limit is never held, and yields None."""
-        buffer = self._buffer
-        buffer += data
+        self._buffer += data
         while True:
-            if self._skip:
-                skipped = min(self._skip, len(buffer))
-                del buffer[:skipped]
-                self._skip -= skipped
-            if not buffer or len(buffer) < (start := 9 if buffer[0] & _LONG else 2):
+            header = self._next_header()
+            if header is None:
                 return
-            flags, length = buffer[0], int.from_bytes(buffer[1:start])
-            if flags > _MORE | _LONG | _COMMAND or length > 2**40 or len(self._frames) > _MAX_FRAMES:
-                raise ProtocolError("a broken frame")
+            flags, start, length = header
             if flags & _COMMAND:
-                self._skip, self.peer_is_ready = start + length, True
+                self.peer_is_ready = True
+                self._to_skip = start + length
                 continue
-            if self._size + length > self._limit:
-                self._skip = start + length
+            if self._message_size + length > self._limit:
                 self._frames.append(b"")
-            elif len(buffer) < start + length:
-                return
+            elif len(self._buffer) >= start + length:
+                self._frames.append(bytes(memoryview(self._buffer)[start : start + length]))
             else:
-                self._frames.append(bytes(memoryview(buffer)[start : start + length]))
-                del buffer[: start + length]
-            self._size += length
+                return
+            self._to_skip = start + length
+            self._message_size += length
             if not flags & _MORE:
-                frames, size, self._frames, self._size = self._frames, self._size, [], 0
-                yield frames if size <= self._limit else None
+                yield self._take_message()
+
+    def _next_header(self) -> tuple[int, int, int] | None:
+        """The next frame's flags, where its body starts, and its length. None until they have come."""
+        skipped = min(self._to_skip, len(self._buffer))
+        del self._buffer[:skipped]
+        self._to_skip -= skipped
+        if not self._buffer:
+            return None
+        flags = self._buffer[0]
+        start = _LONG_HEADER if flags & _LONG else _SHORT_HEADER
+        if len(self._buffer) < start:
+            return None
+        length = int.from_bytes(self._buffer[1:start])
+        has_unknown_flags = flags & ~(_MORE | _LONG | _COMMAND)
+        if has_unknown_flags or length > _LONGEST_CREDIBLE_FRAME or len(self._frames) > _MOST_FRAMES:
+            raise ProtocolError("a broken frame")
+        return flags, start, length
+
+    def _take_message(self) -> list[bytes] | None:
+        frames = self._frames if self._message_size <= self._limit else None
+        self._frames = []
+        self._message_size = 0
+        return frames

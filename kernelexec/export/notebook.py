@@ -2,209 +2,116 @@
 
 from __future__ import annotations
 
-import datetime
 import itertools
 import os
-import re
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import nbformat
 
-from ..config import LANGUAGE_NAMES
-from ..errors import NotebookError
-from ..result import Input, Result, Status
-from . import setup_cells
-from .history import Entry
-from .redaction import SHORTEST_IN_CODE, Redactor
+from kernelexec.common.languages import LANGUAGES, PYTHON
+from kernelexec.errors import NotebookError
+from kernelexec.export import setup_cells
+from kernelexec.export.code_cells import code_cell
+from kernelexec.export.entries import CellRecord, Entry, InputFile, Note
+from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
+from kernelexec.export.setup_cells import Cell
 
 FORMAT_VERSION = 1
-KERNELS = {"python": "python3", "r": "ir", "bash": "bash"}
-MAGICS = {"r": "%%R\n", "bash": "%%bash\n"}
-LANGUAGE_INFO = {
-    "python": {"name": "python", "mimetype": "text/x-python", "file_extension": ".py"},
-    "r": {"name": "R", "mimetype": "text/x-r-source", "file_extension": ".r"},
-    "bash": {"name": "bash", "mimetype": "text/x-sh", "file_extension": ".sh", "codemirror_mode": "shell"},
-}
-_ENDS_KERNEL = {"python": re.compile(r"\b_exit\("), "r": re.compile(r"\bq(uit)?\(")}
-_RAISES_EXIT = re.compile(r"\bexit\(|\bSystemExit\b|\bunittest\.main\(")
 
 
 def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
-    results = [entry for entry in entries if isinstance(entry, Result)]
-    hidden = {name: value for result in results for name, value in result.secrets.items()}
-    languages = {result.language for result in results}
-    language = min(languages) if len(languages) == 1 else "python"
-    mixed = len(languages) > 1
-    in_code = Redactor(hidden, SHORTEST_IN_CODE)
-    in_output = Redactor(hidden)
-    calls = [in_output.fields(asdict(call)) for result in results for call in result.tool_calls]
-    environment = results[-1].environment if results else {}
-
-    cells = [_setup(setup_cells.magics(), "magics")] if mixed else []
-    if packages := environment.get("packages"):
-        cells.append(
-            _note(
-                f"These packages were added to the image:\n\n    pip install {' '.join(packages)}", "packages"
-            )
-        )
-    if calls and language == "python":
-        cells.append(_setup(setup_cells.recorded_tools(calls), "tools"))
-    if any(
-        isinstance(entry, Input)
-        for entry in itertools.dropwhile(lambda e: not isinstance(e, Result), entries)
-    ):
-        cells.append(_setup(setup_cells.REMEMBER_FOLDER[language], "folder"))
-    inputs: list[Input] = []
-    numbers = itertools.count(1)
-    for are_inputs, alike in itertools.groupby(entries, key=lambda entry: isinstance(entry, Input)):
-        group = list(alike)
-        if are_inputs:
-            files = [_unless_secret(file, in_code) for file in group if isinstance(file, Input)]
-            inputs += files
-            cells += _input_cells(files, language)
-            continue
-        for entry in group:
-            if isinstance(entry, Result):
-                cells.append(_code(entry, next(numbers), hidden, mixed=mixed))
-            else:
-                cells.append(
-                    _note(entry)
-                    if isinstance(entry, str)
-                    else _note("*The session was reset here.*", "reset")
-                )
+    builder = _Builder(entries)
+    cells = [*builder.opening_cells(), *builder.body_cells()]
     for number, cell in enumerate(cells, 1):
         cell["id"] = f"cell-{number}"
-        if "role" not in cell["metadata"].get("kernelexec", ()):
-            cell["source"] = in_code.value(cell["source"])
-    record = {
-        "version": FORMAT_VERSION,
-        **environment,
-        "mixed": mixed,
-        "env": sorted(hidden),
-        "inputs": [
-            {"name": f.name, "size": f.size, "sha256": f.sha256, "embedded": f.data is not None}
-            for f in inputs
-        ],
-    }
-    kernelspec = {
-        "name": KERNELS[language],
-        "display_name": LANGUAGE_NAMES[language],
-        "language": LANGUAGE_INFO[language]["name"],
-    }
-    metadata = {"kernelspec": kernelspec, "language_info": LANGUAGE_INFO[language], "kernelexec": record}
-    notebook: dict[str, Any] = nbformat.from_dict(
-        {"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}
-    )
+    content = {"nbformat": 4, "nbformat_minor": 5, "metadata": builder.metadata(), "cells": cells}
+    notebook: dict[str, Any] = nbformat.from_dict(content)
     return notebook
 
 
-def _note(source: str, role: str | None = None) -> dict[str, Any]:
-    return {
-        "cell_type": "markdown",
-        "source": source,
-        "metadata": {"kernelexec": {"role": role}} if role else {},
-    }
+class _Builder:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._records = [entry for entry in entries if isinstance(entry, CellRecord)]
+        self._secrets = {name: value for record in self._records for name, value in record.secrets.items()}
+        self._code_redactor = Redactor(self._secrets, SHORTEST_IN_CODE)
+        self._output_redactor = Redactor(self._secrets)
+        self._entries = [self._without_secret_data(entry) for entry in entries]
+        self._environment = self._records[-1].environment if self._records else {}
+        used = {record.language for record in self._records}
+        self._is_mixed = len(used) > 1
+        self._language = LANGUAGES[used.pop()] if len(used) == 1 else PYTHON
 
+    def _without_secret_data(self, entry: Entry) -> Entry:
+        if isinstance(entry, InputFile) and entry.data and self._code_redactor.found_in(entry.data):
+            return replace(entry, data=None)
+        return entry
 
-def _setup(source: str, role: str) -> dict[str, Any]:
-    metadata = {"kernelexec": {"role": role}, "jupyter": {"source_hidden": True}}
-    return {
-        "cell_type": "code",
-        "source": source,
-        "metadata": metadata,
-        "outputs": [],
-        "execution_count": None,
-    }
+    def opening_cells(self) -> Iterator[Cell]:
+        if self._is_mixed:
+            yield setup_cells.magics()
+        if self._environment.get("packages"):
+            yield setup_cells.packages(self._environment["packages"])
+        calls = [self._output_redactor.fields(call) for record in self._records for call in record.tool_calls]
+        if calls and self._language is PYTHON:
+            yield setup_cells.recorded_tools(calls)
+        from_first_cell = itertools.dropwhile(lambda entry: not isinstance(entry, CellRecord), self._entries)
+        if any(isinstance(entry, InputFile) for entry in from_first_cell):  # A cell may have changed folder.
+            yield setup_cells.remember_folder(self._language)
 
+    def body_cells(self) -> Iterator[Cell]:
+        numbers = itertools.count(1)
+        for kind, neighbours in itertools.groupby(self._entries, key=type):
+            group: list[Any] = list(neighbours)
+            if kind is InputFile:
+                yield from setup_cells.inputs(group, self._language)
+            elif kind is CellRecord:
+                yield from (self._code_cell(record, next(numbers)) for record in group)
+            elif kind is Note:
+                yield from (setup_cells.markdown_cell(self._code_redactor.value(note.markdown)) for note in group)
+            else:
+                yield from (setup_cells.reset() for _ in group)
 
-def _input_cells(files: list[Input], language: str) -> list[dict[str, Any]]:
-    cells = []
-    if embedded := [file for file in files if file.data is not None]:
-        cells.append(_setup(setup_cells.write_inputs(embedded, language), "inputs"))
-    # Indented and quoted, a name is code to Markdown whatever it holds.
-    if named := [
-        f"    {file.name!r}: {file.size:,} bytes, sha256 {file.sha256}" for file in files if file.data is None
-    ]:
-        cells.append(
-            _note(
-                "\n".join(["These input files are not embedded. Put them beside the notebook:\n", *named]),
-                "named-inputs",
-            )
-        )
-        cells[-1]["metadata"]["kernelexec"]["files"] = [file.name for file in files if file.data is None]
-    return cells
+    def _code_cell(self, record: CellRecord, number: int) -> Cell:
+        cell = code_cell(record, number, self._output_redactor, mixed=self._is_mixed)
+        cell["source"] = self._code_redactor.value(cell["source"])
+        return cell
 
-
-def _code(result: Result, number: int, hidden: Mapping[str, str], *, mixed: bool) -> dict[str, Any]:
-    source = result.code
-    if mixed and result.language in MAGICS:
-        source = MAGICS[result.language] + (source if source.strip() else "# empty")
-    cell = {"cell_type": "code", "source": source, "metadata": {}}
-    record_result(cell, result, number, hidden)
-    if tags := _tags(result):
-        cell["metadata"] = {**cell["metadata"], "tags": tags}  # type: ignore[dict-item]
-    return cell
-
-
-def record_result(cell: dict[str, Any], result: Result, number: int, hidden: Mapping[str, str]) -> None:
-    """Give a code cell the outputs, timings and status of a run."""
-    redactor = Redactor(hidden)
-    outputs = [
-        output | {"execution_count": number} if "execution_count" in output else output
-        for output in result.outputs
-    ]
-    cell.update(execution_count=number, outputs=list(map(redactor.fields, outputs)))
-    start = datetime.datetime.fromtimestamp(result.started_at, datetime.UTC)
-    end = start + datetime.timedelta(milliseconds=result.duration_ms)
-    cell["metadata"]["execution"] = {
-        "iopub.execute_input": start.isoformat(),
-        "shell.execute_reply": end.isoformat(),
-    }
-    record = {name: getattr(result, name) for name in ("language", "exit_code", "duration_ms")}
-    record["status"] = result.status.value
-    if result.tool_calls:
-        record["tool_calls"] = [redactor.fields(asdict(call)) for call in result.tool_calls]
-    cell["metadata"]["kernelexec"] = record
-
-
-def _tags(result: Result) -> list[str]:
-    """A cell that would hang a stock kernel, or end it, is skipped. One that raises there is let through."""
-    if result.status == Status.TIMEOUT:
-        return ["timed-out", "skip-execution"]
-    ends_kernel = _ENDS_KERNEL.get(result.language)
-    ran_to_exit = result.error is None or result.error.name == "ExitCode"
-    exited = (
-        ends_kernel
-        and ends_kernel.search(result.code)
-        and ran_to_exit
-        and (result.state_lost or result.exit_code)
-    )
-    if result.status in (Status.CRASHED, Status.OUT_OF_MEMORY) or result.exit_code == 130 or exited:
-        return ["failed", "skip-execution"]
-    if result.status == Status.ERROR:
-        return ["failed", "raises-exception"]
-    return ["raises-exception"] if result.language == "python" and _RAISES_EXIT.search(result.code) else []
-
-
-def _unless_secret(file: Input, redactor: Redactor) -> Input:
-    return replace(file, data=None) if file.data and redactor.found_in(file.data) else file
+    def metadata(self) -> dict[str, Any]:
+        form = self._language.notebook
+        inputs = [
+            {"name": file.name, "size": file.size, "sha256": file.sha256, "embedded": file.data is not None}
+            for file in self._entries
+            if isinstance(file, InputFile)
+        ]
+        return {
+            "kernelspec": {
+                "name": form.kernelspec,
+                "display_name": self._language.title,
+                "language": form.language_info["name"],
+            },
+            "language_info": dict(form.language_info),
+            "kernelexec": {
+                "version": FORMAT_VERSION,
+                **self._environment,
+                "mixed": self._is_mixed,
+                "env": sorted(self._secrets),
+                "inputs": inputs,
+            },
+        }
 
 
 def write_notebook(notebook: Mapping[str, Any], path: str | os.PathLike[str]) -> Path:
     """Replace the file in one step, so that a failure leaves what was there."""
     target = Path(path).resolve()
     draft = target.with_name(f".{secrets.token_hex(6)}.ipynb")
+    text = nbformat.v4.writes(nbformat.from_dict(notebook)) + "\n"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(
-            nbformat.v4.writes(nbformat.from_dict(notebook)) + "\n",
-            encoding="utf-8",
-            errors="backslashreplace",
-        )
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         draft.replace(target)
     except OSError as error:
         if draft.exists():

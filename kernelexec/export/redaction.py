@@ -23,10 +23,7 @@ def spellings(value: str) -> set[str]:
 class Redactor:
     def __init__(self, variables: Mapping[str, str], shortest: int = SHORTEST_IN_OUTPUT) -> None:
         pairs = (
-            (text, name)
-            for name, value in variables.items()
-            if len(value) >= shortest
-            for text in spellings(value)
+            (text, name) for name, value in variables.items() if len(value) >= shortest for text in spellings(value)
         )
         self._pairs = sorted(pairs, key=lambda pair: -len(pair[0]))
 
@@ -47,8 +44,7 @@ class Redactor:
     def fields(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """An output or a tool call. Its own keys, names and pictures stay, or it would no longer be one."""
         kept = {
-            key: item if key in ("output_type", "name", "data") else self.value(item)
-            for key, item in record.items()
+            key: item if key in ("output_type", "name", "data") else self.value(item) for key, item in record.items()
         }
         if "data" in kept:
             kept["data"] = {

@@ -8,59 +8,69 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..result import Input
+from kernelexec.common.languages import Language
+from kernelexec.export.entries import InputFile
 
-_LINE = 3000  # bash_kernel types a cell into a terminal, whose lines end at 4,096 bytes.
-
-
-# For files that were uploaded later, when a cell may have changed directory.
-REMEMBER_FOLDER = {
-    "python": 'import os as _os; _os.environ["NOTEBOOK_FOLDER"] = _os.getcwd()',
-    "r": "Sys.setenv(NOTEBOOK_FOLDER = getwd())",
-    "bash": "NOTEBOOK_FOLDER=$PWD",
-}
+Cell = dict[str, Any]
 
 
-def _text(name: str) -> str:
+def markdown_cell(source: str, **record: Any) -> Cell:
+    """`record` is our own metadata. Its `role` marks a cell that the export added."""
+    return {"cell_type": "markdown", "source": source, "metadata": {"kernelexec": record} if record else {}}
+
+
+def _hidden_code_cell(source: str, role: str) -> Cell:
+    metadata = {"kernelexec": {"role": role}, "jupyter": {"source_hidden": True}}
+    return {"cell_type": "code", "source": source, "metadata": metadata, "outputs": [], "execution_count": None}
+
+
+def _source(name: str) -> str:
     return Path(__file__).with_name(f"{name}.py.txt").read_text().rstrip()
 
 
-def magics() -> str:
-    return _text("magics")
+def magics() -> Cell:
+    return _hidden_code_cell(_source("magics"), "magics")
 
 
-def write_inputs(inputs: Sequence[Input], language: str) -> str:
-    """Code in `language` that writes the embedded files."""
-    lines = ["# The input files."]
-    if language == "python":
-        lines.append("import base64 as _base64, os as _os, pathlib as _pathlib")
-    for file in inputs:
-        text = base64.b64encode(file.data or b"").decode()
-        if language == "python":
-            path = f"_pathlib.Path(_os.environ.get('NOTEBOOK_FOLDER', '.'), {file.name!r})"
-            lines.append(f"{path}.parent.mkdir(parents=True, exist_ok=True)")
-            lines.append(f"{path}.write_bytes(_base64.b64decode({text!r}));")
-            make_executable = f"{path}.chmod(0o755)"
-        elif language == "r":
-            name = f'file.path(Sys.getenv("NOTEBOOK_FOLDER", "."), {json.dumps(file.name)})'
-            lines.append(f"dir.create(dirname({name}), FALSE, TRUE)")
-            lines.append(f'writeBin(jsonlite::base64_dec("{text}"), {name})')
-            make_executable = f'invisible(Sys.chmod({name}, "755"))'
-        else:
-            escaped = "".join(
-                chr(b) if (chr(b).isalnum() and b < 128) or b in b"./-_" else f"\\{b:03o}"
-                for b in file.name.encode()
-            )
-            name = f"\"${{NOTEBOOK_FOLDER-.}}\"/$'{escaped}'"
-            lines.append(f"mkdir -p \"$(dirname {name})\"; base64 -d > {name} <<'-'")
-            lines += [*(text[start : start + _LINE] for start in range(0, len(text), _LINE)), "-"]
-            make_executable = f"chmod +x {name}"
-        if file.executable:
-            lines.append(make_executable)
-    return "\n".join(lines)
+def packages(pins: Sequence[str]) -> Cell:
+    text = f"These packages were added to the image:\n\n    pip install {' '.join(pins)}"
+    return markdown_cell(text, role="packages")
 
 
-def recorded_tools(calls: Sequence[Mapping[str, Any]]) -> str:
+def recorded_tools(calls: Sequence[Mapping[str, Any]]) -> Cell:
     """Python functions that answer as the host's tools did."""
-    start = "# The host's tools, answering from the record.\nimport json as _json"
-    return f"{start}\n_calls = _json.loads({json.dumps(calls)!r})\n\n{_text('recorded_tools')}"
+    lines = [
+        "# The host's tools, answering from the record.",
+        "import json as _json",
+        f"_calls = _json.loads({json.dumps(calls)!r})",
+        "",
+        _source("recorded_tools"),
+    ]
+    return _hidden_code_cell("\n".join(lines), "tools")
+
+
+def remember_folder(language: Language) -> Cell:
+    return _hidden_code_cell(language.notebook.remember_folder, "folder")
+
+
+def reset() -> Cell:
+    return markdown_cell("*The session was reset here.*", role="reset")
+
+
+def inputs(files: Sequence[InputFile], language: Language) -> list[Cell]:
+    """A cell that writes the embedded files, and one that names the others."""
+    embedded = [file for file in files if file.data is not None]
+    named = [file for file in files if file.data is None]
+    cells = []
+    if embedded:
+        lines = ["# The input files."]
+        for file in embedded:
+            content = base64.b64encode(file.data or b"").decode()
+            lines += language.notebook.write_file(file.name, content, file.executable)
+        cells.append(_hidden_code_cell("\n".join(lines), "inputs"))
+    if named:
+        lines = ["These input files are not embedded. Put them beside the notebook:", ""]
+        # Indented and quoted, a name is code to Markdown whatever it holds.
+        lines += [f"    {file.name!r}: {file.size:,} bytes, sha256 {file.sha256}" for file in named]
+        cells.append(markdown_cell("\n".join(lines), role="named-inputs", files=[file.name for file in named]))
+    return cells

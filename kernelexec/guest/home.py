@@ -6,7 +6,7 @@ import sys
 FONT_LISTS = "/usr/share/kernelexec/matplotlib"
 
 
-def furnish(home: str) -> None:
+def create(home: str) -> None:
     # Python leaves the user site off sys.path unless it is there at the start.
     os.makedirs(f"{home}/.local/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages")
     # Matplotlib insists on a writable cache, and spends seconds on filling an empty one.

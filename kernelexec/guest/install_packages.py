@@ -22,12 +22,8 @@ def main() -> None:
     os.umask(0o022)
     step, *requirements = sys.argv[1:]
     # A dry run on the image's own environment keeps what is there, unless it has to change.
-    options = (
-        ["--dry-run"] if step == "resolve" else ["--no-deps", "--compile-bytecode", f"--target={_TARGET}"]
-    )
-    done = subprocess.run(
-        [*_INSTALL, *options, "--", *requirements], cwd="/work", stderr=subprocess.PIPE, text=True
-    )
+    options = ["--dry-run"] if step == "resolve" else ["--no-deps", "--compile-bytecode", f"--target={_TARGET}"]
+    done = subprocess.run([*_INSTALL, *options, "--", *requirements], cwd="/work", stderr=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(re.sub(r"(?m)^Using Python .*\n", "", done.stderr))
     if step == "resolve":

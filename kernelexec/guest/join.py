@@ -15,16 +15,16 @@ def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
     for cgroup in cgroups:
         os.write(cgroup, b"0")
         os.close(cgroup)
-    die_first()
+    be_first_oom_victim()
     linux.setns(pidfd, linux.ALL_NAMESPACES)
     os.close(pidfd)
     linux.drop_capabilities()
     if not cgroups:
         os.sched_setaffinity(0, request["affinity"])
-    linux.load_filter(seccomp.program(bool(cgroups)))
+    linux.load_filter(seccomp.program(has_cgroup=bool(cgroups)))
 
 
-def die_first() -> None:
+def be_first_oom_victim() -> None:
     """If memory runs out, cells go before pid 1, and before the host's own programs."""
     with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
         file.write(b"1000")

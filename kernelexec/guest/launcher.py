@@ -9,7 +9,7 @@ from typing import Any
 from . import home, linux, seccomp, wire
 
 _SCRATCH = "/var/scratch"
-_INFO, _FILTER = 20, 21
+_INFO, _FILTER = 20, 21  # The descriptors that bwrap is given.
 
 
 def _start_template(request: dict[str, Any], reply: socket.socket) -> None:
@@ -23,10 +23,10 @@ def _make_sandbox(request: dict[str, Any], reply: socket.socket, lifeline: int) 
     for name in ("work", "tmp", "shm", "run"):
         os.mkdir(f"{_SCRATCH}/{name}")
     linux.mount_tmpfs(f"{_SCRATCH}/run", request["run"])
-    home.furnish(f"{_SCRATCH}/home/user")
+    home.create(f"{_SCRATCH}/home/user")
     info, info_end = os.pipe()
     moves = {0: lifeline, 1: lifeline, 2: lifeline, _INFO: info_end}
-    moves[_FILTER] = linux.memory_file(seccomp.program(request["has_cgroup"]))
+    moves[_FILTER] = linux.memory_file(seccomp.program(has_cgroup=request["has_cgroup"]))
     command = ["/usr/bin/bwrap", "--info-fd", str(_INFO), "--seccomp", str(_FILTER), *request["arguments"]]
     actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in moves.items()]
     os.posix_spawn(command[0], command, {}, file_actions=actions)
@@ -40,7 +40,7 @@ def _make_sandbox(request: dict[str, Any], reply: socket.socket, lifeline: int) 
 
 def _listen(request: dict[str, Any], reply: socket.socket, pidfd: int) -> None:
     linux.setns(pidfd, linux.NEW_USER | linux.NEW_NET)
-    with socket.create_server(("127.0.0.1", request["port"]), backlog=512) as listener:
+    with wire.listen_on_loopback(request["port"]) as listener:
         wire.send(reply, {}, [listener.fileno()])
 
 
@@ -58,8 +58,7 @@ def main() -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     os.umask(0o022)
-    home.furnish("/home/user")
-    for has_cgroup in (True, False):
-        seccomp.program(has_cgroup)
+    home.create("/home/user")
+    seccomp.compile_ahead()
     wire.send(control, {})
     wire.serve_in_forks(control, _handle)

@@ -9,12 +9,15 @@ libc = ctypes.CDLL(None, use_errno=True)
 _PIDFD_OPEN = 434
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 22, 24, 38
 _SECCOMP_MODE_FILTER = 2
+_INSTRUCTION_BYTES = 8
 _CAPABILITY_VERSION_3 = 0x20080522
 _MS_NOSUID_NODEV = 6
 _MADV_COLLAPSE, _HUGE_PAGE = 25, 2**21
+_MFD_CLOEXEC = 1
 
 NEW_MOUNTS, NEW_USER, NEW_NET = 0x20000, 0x10000000, 0x40000000
-ALL_NAMESPACES = NEW_MOUNTS | NEW_USER | NEW_NET | 0x2000000 | 0x4000000 | 0x8000000 | 0x20000000
+_NEW_CGROUP, _NEW_UTS, _NEW_IPC, _NEW_PID = 0x2000000, 0x4000000, 0x8000000, 0x20000000
+ALL_NAMESPACES = NEW_MOUNTS | NEW_USER | NEW_NET | _NEW_CGROUP | _NEW_UTS | _NEW_IPC | _NEW_PID
 
 
 class _Filter(ctypes.Structure):
@@ -28,7 +31,8 @@ def _checked(name: str, result: int) -> int:
 
 
 def _prctl(option: int, *arguments: int) -> int:
-    return int(libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])))
+    padded = (*arguments, 0, 0, 0, 0)[:4]  # Linux refuses some options unless the rest are zero.
+    return int(libc.prctl(option, *map(ctypes.c_ulong, padded)))
 
 
 def pidfd_open(pid: int) -> int:
@@ -36,7 +40,7 @@ def pidfd_open(pid: int) -> int:
 
 
 def memory_file(content: bytes = b"") -> int:
-    descriptor = _checked("memfd_create", libc.memfd_create(b"kernelexec", 1))
+    descriptor = _checked("memfd_create", libc.memfd_create(b"kernelexec", _MFD_CLOEXEC))
     os.pwrite(descriptor, content, 0)
     return descriptor
 
@@ -63,17 +67,20 @@ def drop_capabilities() -> None:
     capability = 0
     while _prctl(_PR_CAPBSET_DROP, capability) == 0:
         capability += 1
-    _checked("capset", libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    empty_sets = (ctypes.c_uint32 * 6)()
+    _checked("capset", libc.capset(header, empty_sets))
 
 
 def use_huge_pages() -> None:
     """Move the heap to huge pages where Linux allows it. A fork then has far fewer entries to copy and free."""
     with open("/proc/self/maps") as maps:
         regions = [line.split() for line in maps]
-    for region in regions:
-        if region[1] == "rw-p" and region[5:] in ([], ["[heap]"]):
-            start, end = (int(edge, 16) for edge in region[0].split("-"))
-            for page in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
+    for addresses, permissions, _offset, _device, _inode, *name in regions:
+        if permissions == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            first_whole_page = start + -start % _HUGE_PAGE
+            for page in range(first_whole_page, end - _HUGE_PAGE + 1, _HUGE_PAGE):
                 libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
 
 
@@ -92,5 +99,5 @@ def wake_on_signals() -> int:
 
 def load_filter(program: bytes) -> None:
     _checked("no_new_privs", _prctl(_PR_SET_NO_NEW_PRIVS, 1))
-    seccomp = _Filter(len(program) // 8, program)
+    seccomp = _Filter(len(program) // _INSTRUCTION_BYTES, program)
     _checked("seccomp", _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(seccomp)))

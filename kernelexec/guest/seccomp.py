@@ -21,6 +21,7 @@ _ABSENT_WITHOUT_CGROUP = "memfd_create memfd_secret shmget msgget semget mq_open
 _SOCKET_FAMILIES = {1, 2, 10, 16}  # Unix, IPv4, IPv6 and netlink. A vsock would reach past the namespace.
 _NAMESPACE_FLAGS = [1 << bit for bit in range(32) if linux.ALL_NAMESPACES >> bit & 1]
 
+# libseccomp's own numbers.
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _GREATER, _MASKED_EQUAL = 6, 7
 _INT = 0xFFFFFFFF
@@ -37,40 +38,41 @@ class _Comparison(ctypes.Structure):
 
 
 def _rules(has_cgroup: bool) -> list[tuple[str, int, _Comparison | None]]:
+    """Each is a system call, the error that it gets, and the test of its arguments, if any."""
     absent = _ABSENT if has_cgroup else f"{_ABSENT} {_ABSENT_WITHOUT_CGROUP}"
-    highest = max(_SOCKET_FAMILIES)
-    families = [_Comparison(0, _MASKED_EQUAL, _INT, n) for n in range(highest) if n not in _SOCKET_FAMILIES]
-    return [
-        *((name, errno.EPERM, None) for name in _REFUSED.split()),
-        *((name, errno.ENOSYS, None) for name in absent.split()),
-        *(("clone", errno.EPERM, _Comparison(0, _MASKED_EQUAL, flag, flag)) for flag in _NAMESPACE_FLAGS),
-        *(("socket", errno.EAFNOSUPPORT, test) for test in (*families, _Comparison(0, _GREATER, highest, 0))),
-        # Pid 1 does the killing, so it must not be slowed down or starved of resources.
-        *(
-            (name, errno.EPERM, _Comparison(index, _MASKED_EQUAL, _INT, 1))
-            for name, index in (
-                ("prlimit64", 0),
-                ("sched_setscheduler", 0),
-                ("sched_setattr", 0),
-                ("setpriority", 1),
-            )
-        ),
-    ]
+    rules: list[tuple[str, int, _Comparison | None]] = []
+    rules += [(name, errno.EPERM, None) for name in _REFUSED.split()]
+    rules += [(name, errno.ENOSYS, None) for name in absent.split()]
+    rules += [("clone", errno.EPERM, _Comparison(0, _MASKED_EQUAL, flag, flag)) for flag in _NAMESPACE_FLAGS]
+
+    highest_family = max(_SOCKET_FAMILIES)
+    other_families = [family for family in range(highest_family) if family not in _SOCKET_FAMILIES]
+    rules += [("socket", errno.EAFNOSUPPORT, _Comparison(0, _MASKED_EQUAL, _INT, family)) for family in other_families]
+    rules.append(("socket", errno.EAFNOSUPPORT, _Comparison(0, _GREATER, highest_family, 0)))
+
+    # Pid 1 does the killing, so it must not be slowed down or starved of resources.
+    pid_arguments = {"prlimit64": 0, "sched_setscheduler": 0, "sched_setattr": 0, "setpriority": 1}
+    rules += [(name, errno.EPERM, _Comparison(index, _MASKED_EQUAL, _INT, 1)) for name, index in pid_arguments.items()]
+    return rules
 
 
 @cache
-def program(has_cgroup: bool) -> bytes:
+def program(*, has_cgroup: bool) -> bytes:
     library = ctypes.CDLL("/usr/lib/libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_ALLOW))
     library.seccomp_attr_set(context, _OPTIMIZE, _BINARY_TREE)
     for name, code, test in _rules(has_cgroup):
         number = library.seccomp_syscall_resolve_name(name.encode())
-        if library.seccomp_rule_add_array(
-            context, _ERRNO | code, number, bool(test), test and ctypes.byref(test)
-        ):
+        if library.seccomp_rule_add_array(context, _ERRNO | code, number, bool(test), test and ctypes.byref(test)):
             raise OSError(f"libseccomp refused the rule for {name}")
     with open(linux.memory_file(), "rb") as file:
         if library.seccomp_export_bpf(context, file.fileno()):
             raise OSError("libseccomp could not compile the filter")
-        return os.pread(file.fileno(), 1 << 16, 0)
+        return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+
+
+def compile_ahead() -> None:
+    """So that no fork has to."""
+    program(has_cgroup=True)
+    program(has_cgroup=False)

@@ -1,91 +1,116 @@
 """A kernel's parent. It passes on the host's signals, and reports how the kernel ended."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
 import select
 import signal
 import socket
-import sys
 import time
 import traceback
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from . import join, linux, wire
+from .constants import PACKAGES, REPORT_POSITION, WORKSPACE
 
-if TYPE_CHECKING:
-    from .kernels.base import CellKernel
+# The host's commands.
+_INTERRUPT, _REPORT_POSITION = b"i", b"p"
+_READ_SIZE = 64
+_LONGEST_POSITION = 1 << 14
+_POSITION_LOOKS, _POSITION_PAUSE_SECONDS = 22, 0.005
 
-# On this signal a kernel writes the running line to its position file.
-REPORT_POSITION = signal.SIGRTMIN + 7
-PACKAGES = "/opt/packages"
+
+class LoadedKernel(Protocol):
+    """The kernel that a template holds."""
+
+    def is_shadowed_by(self, folder: str) -> bool: ...
+
+    def serve(self, request: dict[str, Any]) -> NoReturn: ...
 
 
 def supervise(
-    control: socket.socket, stdout: int, stderr: int, request: dict[str, Any], kernel: CellKernel | None
+    control: socket.socket, stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel | None
 ) -> None:
-    (shell, shell_end), (iopub, iopub_end) = _connected(), _connected()
-    wire.send(control, {}, [shell_end, iopub_end])
-    os.close(shell_end)
-    os.close(iopub_end)
-    position = os.open(name := f"/run/{request['token']}", os.O_CREAT | os.O_EXCL | os.O_RDWR | os.O_APPEND)
-    os.unlink(name)
+    shell, shell_for_host = _listener_and_connection()
+    iopub, iopub_for_host = _listener_and_connection()
+    wire.send(control, {}, [shell_for_host, iopub_for_host])
+    os.close(shell_for_host)
+    os.close(iopub_for_host)
+    position = _nameless_file(f"/run/{request['token']}")
     pid = os.fork()
     if pid == 0:
         control.close()
         _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position]}, kernel)
     for descriptor in (shell, iopub, stdout, stderr):
         os.close(descriptor)
-    woken = linux.wake_on_signals()
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        if woken in select.select([control.fileno(), woken], [], [])[0]:
-            os.read(woken, 64)
-        elif not (commands := control.recv(64)):
+    _serve_host(control, pid, position)
+
+
+def _serve_host(control: socket.socket, pid: int, position: int) -> None:
+    signals = linux.wake_on_signals()
+    while True:
+        has_ended, status = os.waitpid(pid, os.WNOHANG)
+        if has_ended:
+            wire.send(control, {"exit": os.waitstatus_to_exitcode(status)})
+            return
+        readable, _, _ = select.select([control.fileno(), signals], [], [])
+        if signals in readable:
+            os.read(signals, _READ_SIZE)
+            continue
+        commands = control.recv(_READ_SIZE)
+        if not commands:  # The host has hung up.
             os.kill(pid, signal.SIGKILL)
             return
-        else:
-            if b"p" in commands:
-                os.kill(pid, REPORT_POSITION)
-                wire.send(control, {"position": _read_position(position)})
-            if b"i" in commands:
-                os.killpg(pid, signal.SIGINT)
-    wire.send(control, {"exit": os.waitstatus_to_exitcode(ended[1])})
+        if _REPORT_POSITION in commands:
+            os.kill(pid, REPORT_POSITION)
+            wire.send(control, {"position": _read_position(position)})
+        if _INTERRUPT in commands:
+            os.killpg(pid, signal.SIGINT)
 
 
-def _connected() -> tuple[int, int]:
-    """A listener for libzmq with the host's connection waiting. The host never dials what a cell could replace."""
-    listener, connection = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+def _listener_and_connection() -> tuple[int, int]:
+    """A listener for libzmq, with the host's connection waiting. The host never dials what a cell could replace."""
+    listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{os.urandom(8).hex()}")
     listener.listen(1)
+    connection = socket.socket(socket.AF_UNIX)
     connection.connect(listener.getsockname())
     return listener.detach(), connection.detach()
 
 
+def _nameless_file(path: str) -> int:
+    """Seccomp may refuse memfd, and gVisor has no O_TMPFILE."""
+    descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | os.O_APPEND)
+    os.unlink(path)
+    return descriptor
+
+
 def _read_position(position: int) -> str:
+    """Once the kernel has written something, and has stopped adding to it."""
     text = b""
-    for _ in range(22):
-        time.sleep(0.005)
-        earlier, text = text, os.pread(position, 1 << 14, 0)
+    for _ in range(_POSITION_LOOKS):
+        time.sleep(_POSITION_PAUSE_SECONDS)
+        earlier = text
+        text = os.pread(position, _LONGEST_POSITION, 0)
         if text and text == earlier:
             break
     return text.decode(errors="replace")
 
 
-def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: CellKernel | None) -> NoReturn:
+def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel | None) -> NoReturn:
     try:
         os.setsid()  # Or a signal to the cell's own group would reach the template.
         for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
             os.dup2(source, target)
             os.close(source)
-        os.chdir("/work")
+        os.chdir(WORKSPACE)
         join.limit_kernel(request)
         os.environ.update(request["env"])
         if kernel and not request["unforked"] and not kernel.is_shadowed_by(PACKAGES):
             kernel.serve(request)
         for descriptor in request["descriptors"]:
             os.set_inheritable(descriptor, True)
+        # Other processes can read a command line, so the variables are left out of it.
         os.execv(request["command"][0], [*request["command"], json.dumps(request | {"env": {}})])
     except BaseException:
         traceback.print_exc()
@@ -100,16 +125,7 @@ def in_container() -> None:
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC), descriptor)
     with contextlib.suppress(PermissionError):  # gVisor kills the whole container instead.
-        join.die_first()
+        join.be_first_oom_victim()
     channel = socket.socket(fileno=control)
-    supervise(channel, stdout, stderr, wire.receive(channel)[0], None)
-
-
-def main() -> None:
-    """A kernel that was not forked, as it must be when its variables or packages matter from the start."""
-    from .kernels.base import load_kernel
-
-    request = json.loads(sys.argv[1])
-    for descriptor in request["descriptors"]:
-        os.set_inheritable(descriptor, False)
-    load_kernel(request["language"]).serve(request)
+    request, _ = wire.receive(channel)
+    supervise(channel, stdout, stderr, request, None)

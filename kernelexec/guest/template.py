@@ -5,6 +5,7 @@ know is read by the fork, from a socket of its own.
 """
 
 import gc
+import json
 import os
 import signal
 import socket
@@ -16,27 +17,29 @@ from .kernels.base import load_kernel
 
 def _threads_at_fork() -> int:
     # OpenBLAS ends its threads before a fork, and starts them again when they are needed.
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os._exit(0)
     os.waitpid(child, 0)
     return len(os.listdir("/proc/self/task"))
 
 
 def main() -> None:
-    language, *libraries = sys.argv[1:]
+    template = json.loads(sys.argv[1])
+    language = template["language"]
     channel = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     gc.disable()
     kernel = load_kernel(language)
-    if libraries:
-        kernel.preload([name for name in libraries if name != "-"])
-    for has_cgroup in (True, False):
-        seccomp.program(has_cgroup)
-    if (threads := _threads_at_fork()) != 1:
+    if template["is_warmed_up"]:
+        kernel.preload(template["libraries"])
+    seccomp.compile_ahead()
+    threads = _threads_at_fork()
+    if threads != 1:
         sys.exit(f"The {language} template has {threads} threads, so its forks could deadlock.")
     gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
     gc.enable()
-    if libraries:
+    if template["is_warmed_up"]:
         linux.use_huge_pages()
 
     def start_kernel(_: object, control: socket.socket, descriptors: list[int]) -> None:

@@ -19,9 +19,9 @@ from rattler.exceptions import SolverError
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
-from ..errors import ImageError
-from .lock import Package, conda_platform, read_lock
-from .spec import Spec, load_spec, package_name
+from kernelexec.errors import ImageError
+from kernelexec.images.lock import Package, conda_platform, read_lock
+from kernelexec.images.spec import Spec, load_spec, package_name
 
 _GLIBC = "2.34"
 # r-base wants these only to build packages. A spec that names them still gets them.
@@ -75,9 +75,7 @@ def _needed(records: list[rattler.RepoDataRecord], wanted: list[str]) -> list[ra
         name = package_name(queue.pop())
         if name in by_name and name not in needed:
             needed.add(name)
-            queue += [
-                need for need in by_name[name].depends if name != "r-base" or not _COMPILERS.match(need)
-            ]
+            queue += [need for need in by_name[name].depends if name != "r-base" or not _COMPILERS.match(need)]
     return [by_name[name] for name in sorted(needed)]
 
 
@@ -99,7 +97,8 @@ class _Reporter:
     """Moves the bar by a package's size once it is in the cache. Rattler's other events are ignored."""
 
     def __init__(self, progress: Progress, label: str, packages: list[Package]) -> None:
-        self._progress, self._packages = progress, packages
+        self._progress = progress
+        self._packages = packages
         self._task = progress.add_task(label, total=sum(package["size"] for package in packages))
 
     def on_populate_cache_start(self, operation: int, package_name: str) -> int:

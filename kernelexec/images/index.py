@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from .program import Program
+from kernelexec.images.program import Program
 
 _UV_FOR_PIP = {
     "index-url": "UV_INDEX_URL",
@@ -25,6 +25,7 @@ _PASSED_ON = re.compile(
     r"UV_(DEFAULT_INDEX|INDEX.*|EXTRA_INDEX_URL|FIND_LINKS|INSECURE_HOST|HTTP_.*|EXCLUDE_NEWER)"
     r"|(?i:(https?|all|no)_proxy)"
 )
+_OUTPUT_CHARACTERS = 4000
 _PLACES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
 
 
@@ -43,10 +44,13 @@ def _pip_options() -> dict[str, str]:
     named = os.environ.get("PIP_CONFIG_FILE", "")
     parser = configparser.RawConfigParser(strict=False)
     parser.read([] if named == os.devnull else [*map(str, files), named], encoding="utf-8-sig")
-    options = {
-        key: value for part in ("global", "install") if part in parser for key, value in parser[part].items()
-    }
-    options |= {name[4:].lower(): value for name, value in os.environ.items() if name.startswith("PIP_")}
+    options: dict[str, str] = {}
+    for section in ("global", "install"):
+        if parser.has_section(section):
+            options |= parser[section]
+    for name, value in os.environ.items():
+        if name.startswith("PIP_"):
+            options[name.removeprefix("PIP_").lower()] = value
     return {key.replace("_", "-"): " ".join(value.split()) for key, value in options.items()}
 
 
@@ -63,30 +67,36 @@ def certificates() -> Path | None:
 
 def with_index(program: Program) -> Program:
     """`program`, with the network and all that uv needs to reach the operator's index."""
+    env = _uv_variables() | {"XDG_CONFIG_HOME": "/run/uv", "XDG_CONFIG_DIRS": "/run/uv-system", "NETRC": "/run/netrc"}
+    files = {
+        "/etc/resolv.conf": Path("/etc/resolv.conf"),
+        "/etc/hosts": Path("/etc/hosts"),
+        "/run/uv/uv/uv.toml": Path(os.environ.get("UV_CONFIG_FILE") or _config_home() / "uv/uv.toml"),
+        "/run/uv-system/uv/uv.toml": Path("/etc/uv/uv.toml"),
+        "/run/netrc": Path(os.environ.get("NETRC") or Path.home() / ".netrc"),
+    }
+    bundle = certificates()
+    if bundle:
+        env["SSL_CERT_FILE"] = "/run/certificates.pem"
+        files["/run/certificates.pem"] = bundle
+    for name in env.keys() & set(_PLACES):
+        separator = "," if name == "UV_FIND_LINKS" else " "
+        places = [_shown(place, files) for place in env[name].split(separator)]
+        env[name] = separator.join(filter(None, places))
+    readable = {target: source.resolve() for target, source in files.items() if source.exists()}
+    env = {name: value for name, value in env.items() if value}
+    return replace(program, network=True, env={**env, **program.env}, readable={**readable, **program.readable})
+
+
+def _uv_variables() -> dict[str, str]:
+    """pip's options in uv's words. uv's own variables win."""
     pip = _pip_options()
-    env = {uv: pip[option] for option, uv in _UV_FOR_PIP.items() if pip.get(option)}
+    env = {variable: pip[option] for option, variable in _UV_FOR_PIP.items() if pip.get(option)}
     if "UV_FIND_LINKS" in env:
         env["UV_FIND_LINKS"] = env["UV_FIND_LINKS"].replace(" ", ",")
     if "UV_EXTRA_INDEX_URL" in env:
         env["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # What that option means to pip.
-    env |= {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
-    files = {name: Path(name) for name in ("/etc/resolv.conf", "/etc/hosts")}
-    files["/run/uv/uv/uv.toml"] = Path(os.environ.get("UV_CONFIG_FILE") or _config_home() / "uv/uv.toml")
-    files["/run/uv-system/uv/uv.toml"] = Path("/etc/uv/uv.toml")
-    files["/run/netrc"] = Path(os.environ.get("NETRC") or Path.home() / ".netrc")
-    env |= {"XDG_CONFIG_HOME": "/run/uv", "XDG_CONFIG_DIRS": "/run/uv-system", "NETRC": "/run/netrc"}
-    if bundle := certificates():
-        env["SSL_CERT_FILE"] = "/run/certificates.pem"
-        files["/run/certificates.pem"] = bundle
-    for name in _PLACES:
-        if name in env:
-            separator = "," if name == "UV_FIND_LINKS" else " "
-            env[name] = separator.join(filter(None, (_shown(at, files) for at in env[name].split(separator))))
-    readable = {target: source.resolve() for target, source in files.items() if source.exists()}
-    env = {name: value for name, value in env.items() if value}
-    return replace(
-        program, network=True, env={**env, **program.env}, readable={**readable, **program.readable}
-    )
+    return env | {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
 
 
 def _shown(place: str, files: dict[str, Path]) -> str | None:
@@ -102,5 +112,6 @@ def _shown(place: str, files: dict[str, Path]) -> str | None:
     return place
 
 
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+def readable_output(text: str) -> str:
+    """The end of an installer's output, for an error message, without the credentials in its URLs."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)[-_OUTPUT_CHARACTERS:].rstrip()

@@ -7,9 +7,9 @@ import platform
 from pathlib import Path
 from typing import TypedDict
 
-from ..config import read_text
-from ..errors import ImageError, InputError
-from .spec import Spec
+from kernelexec.common.reading import read_text
+from kernelexec.errors import ImageError, InputError
+from kernelexec.images.spec import Spec
 
 
 class Package(TypedDict):

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import PackageError
-from .index import with_index, without_credentials
-from .program import GUEST_TARGET, Program, Runner, guest_command
-from .spec import R_PACKAGE_ADVICE
-from .store import Image, open_to_all, staged
+from kernelexec.errors import PackageError
+from kernelexec.images.index import readable_output, with_index
+from kernelexec.images.program import GUEST_TARGET, Program, Runner, guest_command
+from kernelexec.images.spec import R_PACKAGE_ADVICE
+from kernelexec.images.staging import make_once
+from kernelexec.images.store import Image
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,29 +33,28 @@ def open_packages(image: Image, requirements: tuple[str, ...], run: Runner) -> P
     """The installed set for `requirements`. Lists that resolve alike share one."""
     if any(requirement.startswith("r-") for requirement in requirements):
         raise PackageError(R_PACKAGE_ADVICE)
-    resolution = image.folder / "packages" / f"list-{_digest(requirements)}"
+    cache = image.folder / "packages"
+    resolution = cache / f"list-{_digest(requirements)}"
     try:
-        with staged(resolution) as (draft, _):
-            if draft:
-                _uv(image, run, "resolve", requirements, draft)
+        make_once(resolution, lambda draft, _: _run_uv(image, run, "resolve", requirements, draft))
         pins = tuple((resolution / "pins.txt").read_text().split())
-        folder = resolution.with_name(f"set-{_digest(pins)}")
-        with staged(folder) as (draft, _):
-            if draft and pins:
-                _uv(image, run, "install", pins, draft)
-                open_to_all(draft)
+        folder = cache / f"set-{_digest(pins)}"
+        make_once(folder, lambda draft, _: _run_uv(image, run, "install", pins, draft))
     except OSError as error:
-        raise PackageError(f"Cannot store packages in {resolution.parent}: {error}.") from None
+        raise PackageError(f"Cannot store packages in {cache}: {error}.") from None
     return PackageSet(folder, pins)
 
 
-def _uv(image: Image, run: Runner, step: str, requirements: tuple[str, ...], target: Path) -> None:
+def _run_uv(image: Image, run: Runner, step: str, requirements: tuple[str, ...], target: Path) -> None:
+    if not requirements:
+        return
+    _log.info("Running uv to %s %d packages for the image %s", step, len(requirements), image.id)
     with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
         command = [*guest_command("install_packages"), step, *requirements]
         writable = {"/opt/packages": target, "/work": Path(scratch)}
-        code, output = run(with_index(Program(image.root, command, {GUEST_TARGET: image.guest}, writable)))
-    if code:
+        exit_code, output = run(with_index(Program(image.root, command, {GUEST_TARGET: image.guest}, writable)))
+    if exit_code:
         raise PackageError(
-            f"Cannot install {', '.join(requirements)}:\n{without_credentials(output[-4000:]).rstrip()}\n"
+            f"Cannot install {', '.join(requirements)}:\n{readable_output(output)}\n"
             f"Only wheels are installed; source builds belong in an image spec. {R_PACKAGE_ADVICE}"
         )

@@ -42,6 +42,12 @@ class Program:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     network: bool = False
 
+    @property
+    def read_only_paths(self) -> dict[str, Path]:
+        """With the image's own folders, unless they are to be written."""
+        paths = {"/usr": self.root / "usr", "/etc": self.root / "etc", **self.readable}
+        return {target: source for target, source in paths.items() if target not in self.writable}
+
 
 # Runs a program in a sandbox, and returns its exit code with all that it wrote.
 Runner = Callable[[Program], tuple[int, str]]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
-from .locales import extract_locale
-from .program import LINKS, SANDBOX_USER
+from kernelexec.images.locales import extract_locale
+from kernelexec.images.program import LINKS, SANDBOX_USER
 
 _FILES = {
     "etc/passwd": f"root:x:0:0::/:/bin/false\nuser:x:{SANDBOX_USER}:{SANDBOX_USER}::/home/user:/bin/bash\n",
@@ -50,6 +50,13 @@ _FONT_NAMES = {
 
 def complete(root: Path) -> None:
     """Only adds and removes: the files are hard links into the package cache, and must not change."""
+    _add_glibc(root)
+    _add_system_files(root)
+    _remove_unused(root)
+    _move_fonts(root)
+
+
+def _add_glibc(root: Path) -> None:
     sysroot = next(root.glob("usr/*-conda-linux-gnu/sysroot"))
     shutil.copytree(sysroot / "lib64", root / "usr/lib64", symlinks=True, dirs_exist_ok=True)
     shutil.copytree(sysroot / "usr/lib64/gconv", root / "usr/lib64/gconv")
@@ -59,6 +66,9 @@ def complete(root: Path) -> None:
     for tool in ("getconf", "getent", "iconv", "ldd", "locale"):
         if not (root / "usr/bin" / tool).exists():
             shutil.copy(sysroot / "usr/bin" / tool, root / "usr/bin")
+
+
+def _add_system_files(root: Path) -> None:
     loader = next(root.glob("usr/lib64/ld-linux*")).name
     links = _INNER_LINKS | {f"usr/lib/{loader}": f"../lib64/{loader}"}
     for name, target in (links | {name[1:]: target for name, target in LINKS.items()}).items():
@@ -69,9 +79,14 @@ def complete(root: Path) -> None:
         (root / name).write_text(text)
     for name in _MOUNT_POINTS:
         (root / name).mkdir(parents=True, exist_ok=True)
+
+
+def _remove_unused(root: Path) -> None:
     for path in (path for pattern in _UNUSED for path in list(root.glob(pattern))):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    _move_fonts(root)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def _move_fonts(root: Path) -> None:

@@ -11,17 +11,16 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..config import Entries, explain, read_toml
-from ..errors import InputError
-from .first_release import BUILT_IN_PACKAGES
+from kernelexec.common.reading import explain, read_toml
+from kernelexec.config.settings import Entries
+from kernelexec.config.values import BUILT_IN_IMAGES
+from kernelexec.errors import InputError
+from kernelexec.images.first_release import BUILT_IN_PACKAGES
 
-BUILT_IN = ("standard", "slim")
 R_PACKAGE_ADVICE = "R packages come through an image spec: list them there under `conda`, as r-NAME."
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside the package.
-_SPECS = next(
-    path for path in (_PACKAGE / "sandbox_images", _PACKAGE.parent / "sandbox_images") if path.is_dir()
-)
+_SPECS = next(path for path in (_PACKAGE / "sandbox_images", _PACKAGE.parent / "sandbox_images") if path.is_dir())
 
 
 class _SpecFile(BaseModel):
@@ -79,7 +78,7 @@ def package_names(spec: Spec) -> list[str]:
 
 
 def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
-    path = (_SPECS / f"{image}.toml" if image in BUILT_IN else Path(image)).resolve()
+    path = (_SPECS / f"{image}.toml" if image in BUILT_IN_IMAGES else Path(image)).resolve()
     if not path.is_file():
         raise InputError(f"There is no image spec at {image}. Use 'standard', 'slim' or a TOML file's path.")
     if path in children:
@@ -87,11 +86,9 @@ def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
     try:
         file = _SpecFile.model_validate(read_toml(path))
     except ValidationError as error:
-        raise InputError(
-            f"Bad image spec {path}: {explain(error.errors(), _SpecFile.model_fields)}"
-        ) from None
+        raise InputError(f"Bad image spec {path}: {explain(error.errors(), _SpecFile.model_fields)}") from None
     if path == (_SPECS / "slim.toml").resolve():
         return Spec(path, None, file.channel, file.conda, file.pip)
     built_in = file.extends.strip().lower()
-    base = load_spec(built_in if built_in in BUILT_IN else str(path.parent / file.extends), (*children, path))
+    base = load_spec(built_in if built_in in BUILT_IN_IMAGES else str(path.parent / file.extends), (*children, path))
     return Spec(path, base, file.channel, base.conda + file.conda, base.pip + file.pip)

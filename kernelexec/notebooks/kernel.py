@@ -7,11 +7,11 @@ from typing import Any
 from ipykernel.kernelapp import IPKernelApp
 from ipykernel.kernelbase import Kernel
 
-from .. import __version__
-from ..blocking import Interpreter
-from ..errors import KernelExecError
-from ..export.notebook import LANGUAGE_INFO
-from ..result import Chunk
+from kernelexec import __version__
+from kernelexec.api.blocking import Interpreter
+from kernelexec.common.languages import LANGUAGES
+from kernelexec.errors import KernelExecError
+from kernelexec.result import Chunk
 
 
 class ForwardingKernel(Kernel):
@@ -23,12 +23,12 @@ class ForwardingKernel(Kernel):
         super().__init__(**options)  # type: ignore[no-untyped-call]
         self._box = Interpreter(spares=0)
         self._session = self._box.session()
-        self.language_info = {**LANGUAGE_INFO[self._box.offer().settings.language], "version": ""}
+        language = LANGUAGES[self._box.offer().settings.language]
+        self.language_info = {**language.notebook.language_info, "version": ""}
 
     def _publish(self, chunk: Chunk) -> None:
-        content = dict(
-            chunk.output or {"name": "stdout" if chunk.kind == "stdout" else "stderr", "text": str(chunk)}
-        )
+        stream = "stdout" if chunk.kind == "stdout" else "stderr"
+        content = dict(chunk.output or {"name": stream, "text": str(chunk)})
         if "execution_count" in content:
             content["execution_count"] = self.execution_count
         self.send_response(self.iopub_socket, content.pop("output_type", "stream"), content)  # type: ignore[no-untyped-call]

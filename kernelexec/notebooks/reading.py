@@ -11,12 +11,15 @@ from typing import Any
 
 import nbformat
 
-from ..config import LANGUAGES, language_of, read_text
-from ..errors import NotebookError
-from ..export.notebook import FORMAT_VERSION, MAGICS
-from ..names import check_name
+from kernelexec.common.languages import LANGUAGES, find_language
+from kernelexec.common.names import check_name
+from kernelexec.common.reading import read_text
+from kernelexec.common.sizes import MIB, size_text
+from kernelexec.errors import NotebookError
+from kernelexec.export.notebook import FORMAT_VERSION
 
-MAX_NOTEBOOK_CHARS = 512 * 2**20
+MAX_NOTEBOOK_CHARS = 512 * MIB
+_FIRST_MINOR_WITH_IDS = 5
 
 
 @dataclass(frozen=True)
@@ -28,96 +31,106 @@ class Step:
     role: str | None  # Set in the cells that an export adds.
 
 
-def read_notebook(path: Path) -> Any:
-    if len(text := read_text(path, MAX_NOTEBOOK_CHARS + 1)) > MAX_NOTEBOOK_CHARS:
-        raise NotebookError(f"{path} is over 512 MiB. Clear its outputs first.")
-    try:
-        content = json.loads(text)
-        if not isinstance(content, dict) or not isinstance(content.get("nbformat"), int):
-            raise NotebookError(f"{path} is JSON, but not a notebook: it has no nbformat version.")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of missing cell ids, which are added.
-            notebook = nbformat.convert(nbformat.reader.reads(text), 4)
-            if notebook.nbformat_minor < 5 and any("id" in cell for cell in notebook.cells):
-                notebook.nbformat_minor = 5  # As some editors save it.
-            _, notebook = nbformat.validator.normalize(notebook, relax_add_props=True)
-            nbformat.validate(notebook, relax_add_props=True)
-    except NotebookError:
-        raise
-    except json.JSONDecodeError as error:
-        raise NotebookError(f"{path} is not a notebook: it is not valid JSON ({error}).") from None
-    except Exception as error:  # nbformat raises whatever it trips over.
-        where = "".join(f"[{part!r}]" for part in getattr(error, "absolute_path", ()))
-        reason = (
-            "its type is not known"
-            if getattr(error, "validator", "") == "oneOf"
-            else getattr(error, "message", error)
-        )
-        raise NotebookError(f"{path} is not a valid notebook: {str(reason)[:300]} {where}".strip()) from None
-    if not isinstance(version := record(notebook).get("version", 1), int) or version > FORMAT_VERSION:
-        raise NotebookError(
-            f"{path} was written by a newer kernelexec (format {version}). Upgrade to read it."
-        )
-    return notebook
-
-
-def record(node: Any) -> dict[str, Any]:
-    """Our own metadata of a notebook or cell."""
-    found = node.metadata.get("kernelexec")
+def own_metadata(notebook_or_cell: Any) -> dict[str, Any]:
+    found = notebook_or_cell.metadata.get("kernelexec")
     return found if isinstance(found, dict) else {}
 
 
+def read_notebook(path: Path) -> Any:
+    text = read_text(path, MAX_NOTEBOOK_CHARS + 1)
+    if len(text) > MAX_NOTEBOOK_CHARS:
+        raise NotebookError(f"{path} is over {size_text(MAX_NOTEBOOK_CHARS)}. Clear its outputs first.")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise NotebookError(f"{path} is not a notebook: it is not valid JSON ({error}).") from None
+    if not isinstance(content, dict) or not isinstance(content.get("nbformat"), int):
+        raise NotebookError(f"{path} is JSON, but not a notebook: it has no nbformat version.")
+    try:
+        notebook = _validated(text)
+    except Exception as error:  # nbformat raises whatever it trips over.
+        raise NotebookError(f"{path} is not a valid notebook: {_reason(error)}") from None
+    version = own_metadata(notebook).get("version", 1)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise NotebookError(f"{path} was written by a newer kernelexec (format {version}). Upgrade to read it.")
+    return notebook
+
+
+def _validated(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Of missing cell ids, which are added.
+        notebook = nbformat.convert(nbformat.reader.reads(text), 4)
+        if any("id" in cell for cell in notebook.cells):  # Some editors save ids under an older version.
+            notebook.nbformat_minor = max(notebook.nbformat_minor, _FIRST_MINOR_WITH_IDS)
+        _, notebook = nbformat.validator.normalize(notebook, relax_add_props=True)
+        nbformat.validate(notebook, relax_add_props=True)
+    return notebook
+
+
+def _reason(error: Exception) -> str:
+    place = "".join(f"[{part!r}]" for part in getattr(error, "absolute_path", ()))
+    fits_no_type = getattr(error, "validator", "") == "oneOf"
+    reason = "its type is not known" if fits_no_type else getattr(error, "message", error)
+    return f"{reason!s:.300} {place}".strip()
+
+
 def notebook_language(notebook: Any) -> str | None:
-    spec, info = notebook.metadata.get("kernelspec", {}), notebook.metadata.get("language_info", {})
-    named = spec.get("language") or info.get("name") or spec.get("name")
-    language = language_of(str(named).lower().removeprefix("kernelexec-")) if named else None
-    if language not in (*LANGUAGES, None):
+    kernelspec = notebook.metadata.get("kernelspec", {})
+    language_info = notebook.metadata.get("language_info", {})
+    named = kernelspec.get("language") or language_info.get("name") or kernelspec.get("name")
+    if not named:
+        return None
+    language = find_language(str(named).lower().removeprefix("kernelexec-"))
+    if language is None:
+        *others, last = (known.title for known in LANGUAGES.values())
         raise NotebookError(
-            f"The notebook's language is {named!r}. Only Python, R and Bash run; --language overrides it."
+            f"The notebook's language is {named!r}. Only {', '.join(others)} and {last} run; --language overrides it."
         )
-    return language
+    return language.name
 
 
 def steps(notebook: Any, language: str) -> list[Step]:
     found = []
+    is_mixed = own_metadata(notebook).get("mixed")
     for number, cell in enumerate(notebook.cells, 1):
-        role, own, code = record(cell).get("role"), language, cell.source.replace("\r\n", "\n")
-        if record(notebook).get("mixed") and record(cell).get("language") != "python":
-            own = next((name for name, magic in MAGICS.items() if code.startswith(magic)), language)
-            code = code.removeprefix(MAGICS.get(own, ""))
-        runs = (
-            cell.cell_type == "code"
-            and code.strip()
-            and "skip-execution" not in cell.metadata.get("tags", ())
-        )
-        if role in ("reset", "named-inputs") or (runs and role != "magics"):
-            found.append(Step(number, cell, own, code, role))
+        role = own_metadata(cell).get("role")
+        code = cell.source.replace("\r\n", "\n")
+        cell_language = language
+        if is_mixed and own_metadata(cell).get("language") != "python":  # Where `%%bash` would be IPython's own.
+            cell_language, code = _without_magic(code, language)
+        is_code = cell.cell_type == "code" and code.strip() and role != "magics"
+        is_skipped = "skip-execution" in cell.metadata.get("tags", ())
+        if role in ("reset", "named-inputs") or (is_code and not is_skipped):
+            found.append(Step(number, cell, cell_language, code, role))
     return found
+
+
+def _without_magic(code: str, default_language: str) -> tuple[str, str]:
+    for language in LANGUAGES.values():
+        magic = language.notebook.magic
+        if magic and code.startswith(magic):
+            return language.name, code.removeprefix(magic)
+    return default_language, code
 
 
 def named_inputs(notebook: Any, folder: Path, given: set[str]) -> dict[str, Path]:
     """The inputs that were too large to embed. Only a file with the recorded hash is taken from `folder`."""
-    files = {}
     try:
-        wanted = [
-            (check_name(e["name"]), e["sha256"])
-            for e in record(notebook).get("inputs", ())
-            if not e["embedded"]
-        ]
+        inputs = own_metadata(notebook).get("inputs", ())
+        digests = {check_name(entry["name"]): entry["sha256"] for entry in inputs if not entry["embedded"]}
     except (TypeError, KeyError):
         raise NotebookError(
             "The notebook's record of its input files (metadata.kernelexec.inputs) is broken."
         ) from None
-    for name, digest in dict(wanted).items():
-        if name not in given:
-            if not (path := folder / name).is_file():
-                raise NotebookError(
-                    f"The notebook needs the file {name!r}. Put it beside the notebook, or use --file."
-                )
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                    raise NotebookError(
-                        f"{path} is not the file that the notebook was made with. To use it anyway, use --file."
-                    )
-            files[name] = path
-    return files
+    return {name: _checked_input(folder, name, digest) for name, digest in digests.items() if name not in given}
+
+
+def _checked_input(folder: Path, name: str, digest: str) -> Path:
+    path = folder / name
+    if not path.is_file():
+        raise NotebookError(f"The notebook needs the file {name!r}. Put it beside the notebook, or use --file.")
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            raise NotebookError(
+                f"{path} is not the file that the notebook was made with. To use it anyway, use --file."
+            )
+    return path

@@ -2,93 +2,105 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..blocking import Session
-from ..export.notebook import record_result
-from ..result import Chunk, Output, Result
-from .comparing import differences
-from .reading import Step, record
+from kernelexec.api.blocking import Session
+from kernelexec.export.code_cells import fill_in_run
+from kernelexec.export.entries import Output
+from kernelexec.export.redaction import Redactor
+from kernelexec.notebooks.comparing import differences
+from kernelexec.notebooks.reading import Step, own_metadata
+from kernelexec.result import Chunk, Result, Status, cell_record
 
-# An export's cells that a reset would undo.
-_LASTING_ROLES = ("tools", "folder")
+_ROLES_UNDONE_BY_RESET = ("tools", "folder")
+_FAILURE_CHARACTERS = 3000
 
 
-@dataclass
 class Replay:
-    steps: list[Step]
-    named_files: Mapping[str, Path]
-    check: bool
-    allow_errors: bool
-    say: Callable[[str], None]
-    failed: bool = False
-    _stored: dict[int, list[Output]] = field(default_factory=dict)
-    _exact: set[int] = field(default_factory=set)
-    _displays: dict[str, list[Output]] = field(default_factory=dict)
+    def __init__(
+        self,
+        steps: list[Step],
+        named_files: Mapping[str, Path],
+        say: Callable[[str], None],
+        *,
+        check: bool,
+        allow_errors: bool,
+    ) -> None:
+        self.has_failed = False
+        self._steps = steps
+        self._named_files = named_files
+        self._say = say
+        self._check = check
+        self._allow_errors = allow_errors
+        self._user_steps = [step for step in steps if not step.role]
+        self._stored_outputs = {step.number: step.cell.outputs for step in self._user_steps}
+        self._run_by_us = {step.number for step in self._user_steps if "status" in own_metadata(step.cell)}
+        self._displays_by_id: dict[str, list[Output]] = {}
+        self._execution_counts = itertools.count(1)
 
     def run(self, session: Session) -> None:
         # Cleared first, so that old outputs cannot pass for new ones if the run ends early.
-        for step in self.steps:
-            if not step.role:
-                self._stored[step.number] = step.cell.outputs
-                self._exact |= {step.number} if "status" in record(step.cell) else set()
-                step.cell.update(outputs=[], execution_count=None)
-        count = 0
-        for done, step in enumerate(self.steps, 1):
+        for step in self._user_steps:
+            step.cell.update(outputs=[], execution_count=None)
+        for position, step in enumerate(self._steps, 1):
             if step.role == "reset":
-                session.reset()
-                for earlier in (earlier for earlier in self.steps if earlier.role in _LASTING_ROLES):
-                    session.run(earlier.code, language=earlier.language)
+                self._reset(session)
             elif step.role == "named-inputs":
-                session.upload(
-                    {
-                        name: path
-                        for name, path in self.named_files.items()
-                        if name in record(step.cell).get("files", ())
-                    }
-                )
+                names = own_metadata(step.cell).get("files", ())
+                session.upload({name: path for name, path in self._named_files.items() if name in names})
             else:
-                result = self._run_cell(session, step, count := count + (not step.role))
-                self.say(
-                    f"[{done}/{len(self.steps)}] cell {step.number}: {result.status} in {result.duration_ms:,.0f} ms"
-                )
-                if result.status != "ok" and not (self.allow_errors or self._was_expected(step, result)):
-                    self.failed = True
-                    self.say(f"Cell {step.number} failed:\n{result.output[-3000:].rstrip()}")
-                    if not self.check:
-                        return
+                self._run_and_judge(session, step, position)
+            if self.has_failed and not self._check:
+                return
 
-    def _run_cell(self, session: Session, step: Step, count: int) -> Result:
-        shown: dict[str, Any] = {}
+    def _reset(self, session: Session) -> None:
+        session.reset()
+        for step in self._steps:
+            if step.role in _ROLES_UNDONE_BY_RESET:
+                session.run(step.code, language=step.language)
+
+    def _run_and_judge(self, session: Session, step: Step, position: int) -> None:
+        result = self._run_cell(session, step)
+        progress = f"[{position}/{len(self._steps)}]"
+        self._say(f"{progress} cell {step.number}: {result.status} in {result.duration_ms:,.0f} ms")
+        if result.status != Status.OK and not (self._allow_errors or self._was_expected(step, result)):
+            self.has_failed = True
+            self._say(f"Cell {step.number} failed:\n{result.output[-_FAILURE_CHARACTERS:].rstrip()}")
+
+    def _run_cell(self, session: Session, step: Step) -> Result:
+        latest_by_id: dict[str, Any] = {}
 
         def follow_updates(chunk: Chunk) -> None:
-            if chunk.output and (identity := chunk.output.get("transient", {}).get("display_id")):
-                shown[identity] = chunk.output["data"]
+            if chunk.output and "transient" in chunk.output:
+                latest_by_id[chunk.output["transient"]["display_id"]] = chunk.output["data"]
 
         result = session.run(step.code, language=step.language, on_output=follow_updates)
         if not step.role:
-            record_result(step.cell, result, count, result.secrets)
-            # Jupyter lets a cell update the displays of earlier ones. An export keeps each as its cell left it.
-            for identity, data in shown.items() if step.number not in self._exact else ():
-                outputs = self._displays.setdefault(identity, [])
-                for output in outputs:
-                    output["data"] = data
-                outputs += [output for output in step.cell.outputs if output.get("data") == data][:1]
+            fill_in_run(step.cell, cell_record(result), next(self._execution_counts), Redactor(result.secrets))
+            if step.number not in self._run_by_us:  # An export keeps each display as its own cell left it.
+                self._update_earlier_displays(step, latest_by_id)
         return result
 
+    def _update_earlier_displays(self, step: Step, latest_by_id: dict[str, Any]) -> None:
+        """Jupyter lets a cell update the displays of earlier ones."""
+        for display_id, data in latest_by_id.items():
+            displays = self._displays_by_id.setdefault(display_id, [])
+            for output in displays:
+                output["data"] = data
+            displays += [output for output in step.cell.outputs if output.get("data") == data][:1]
+
     def _was_expected(self, step: Step, result: Result) -> bool:
-        as_stored = self.check and not step.role and not self._differences(step)
-        return result.status == "error" and (
-            as_stored or "raises-exception" in step.cell.metadata.get("tags", ())
-        )
+        is_as_stored = self._check and not step.role and not self._differences(step)
+        is_tagged = "raises-exception" in step.cell.metadata.get("tags", ())
+        return result.status == Status.ERROR and (is_as_stored or is_tagged)
 
     def _differences(self, step: Step) -> list[str]:
-        return differences(self._stored[step.number], step.cell.outputs, exact=step.number in self._exact)
+        return differences(self._stored_outputs[step.number], step.cell.outputs, exact=step.number in self._run_by_us)
 
     def report(self) -> list[str]:
         """A diff for each cell whose outputs are not the stored ones."""
-        found = ((step.number, self._differences(step)) for step in self.steps if not step.role)
-        return ["\n".join([f"Cell {number} differs:", *lines]) for number, lines in found if lines]
+        diffs = {step.number: self._differences(step) for step in self._user_steps}
+        return ["\n".join([f"Cell {number} differs:", *lines]) for number, lines in diffs.items() if lines]

@@ -3,37 +3,54 @@
 from __future__ import annotations
 
 import functools
+import logging
 from dataclasses import dataclass
 
-from ..config import Settings
-from ..errors import SandboxError
-from ..images.program import Runner
-from ..images.spec import load_spec
-from ..images.store import Image, open_image
-from ..threads import in_thread
-from . import bubblewrap
-from .runtime import Runtime
+from kernelexec.common.telemetry import span
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import SandboxError
+from kernelexec.images.program import Runner
+from kernelexec.images.spec import load_spec
+from kernelexec.images.store import Image, open_image
+from kernelexec.sandbox.bubblewrap.programs import BlockedError, run_program
+from kernelexec.sandbox.bubblewrap.runtime import BubblewrapRuntime
+from kernelexec.sandbox.protocol import Runtime
+
+_log = logging.getLogger(__name__)
+_FALLBACK_ENGINES = ("docker", "podman")
 
 
 @dataclass(frozen=True)
-class Started:
+class StartedRuntime:
     name: str
     runtime: Runtime
     image: Image
     run_program: Runner
 
 
-async def start_runtime(settings: Settings) -> Started:
-    if settings.runtime not in ("auto", "bubblewrap"):
-        return await _start_engine(settings, settings.runtime)
+class NoEngineError(SandboxError):
+    """No container engine answers, or its client is not installed."""
+
+
+async def start_runtime(settings: Settings) -> StartedRuntime:
+    with span("runtime.start"):
+        if settings.runtime == "auto":
+            started = await _start_any(settings)
+        elif settings.runtime == "bubblewrap":
+            started = await _start_bubblewrap(settings)
+        else:
+            started = await _start_engine(settings, settings.runtime)
+    _log.info("Started %s with the image %s; limits by %s", started.name, started.image.id, started.runtime.enforcement)
+    return started
+
+
+async def _start_any(settings: Settings) -> StartedRuntime:
     try:
-        run = functools.partial(bubblewrap.run_program, cache=settings.cache_dir)
-        image = await _image(settings, run)
-        return Started("bubblewrap", await bubblewrap.Bubblewrap.start(image, settings), image, run)
-    except bubblewrap.BlockedError as blocked:
-        if settings.runtime == "bubblewrap":
-            raise
-        for name in ("docker", "podman"):
+        return await _start_bubblewrap(settings)
+    except BlockedError as blocked:
+        for name in _FALLBACK_ENGINES:
+            _log.info("Retrying: bubblewrap is blocked here, so %s is tried", name)
             try:
                 return await _start_engine(settings, name)
             except NoEngineError:
@@ -41,23 +58,25 @@ async def start_runtime(settings: Settings) -> Started:
         raise blocked from None
 
 
-class NoEngineError(SandboxError):
-    """No container engine answers, or its client is not installed."""
+async def _start_bubblewrap(settings: Settings) -> StartedRuntime:
+    run = functools.partial(run_program, cache=settings.cache_dir)
+    image = await _open_image(settings, run)
+    return StartedRuntime("bubblewrap", await BubblewrapRuntime.start(image, settings), image, run)
 
 
-async def _start_engine(settings: Settings, name: str) -> Started:
+async def _start_engine(settings: Settings, name: str) -> StartedRuntime:
     try:
-        from . import docker, engine
+        from kernelexec.sandbox.containers.engine import advice, find_engine
+        from kernelexec.sandbox.containers.runtime import ContainerRuntime
     except ModuleNotFoundError:
         raise NoEngineError(f"The {name} runtime needs: pip install 'kernelexec[docker]'") from None
-    found = await in_thread(engine.find, name)
-    if found is None:
-        raise NoEngineError(engine.advice(name))
-    image = await _image(settings, found.run_program)
-    return Started(name, await in_thread(docker.Docker, found, image, settings), image, found.run_program)
+    engine = await in_thread(find_engine, name)
+    if engine is None:
+        raise NoEngineError(f"Cannot create a sandbox: {advice(name)}")
+    image = await _open_image(settings, engine.run_program)
+    runtime = await in_thread(ContainerRuntime, engine, image, settings)
+    return StartedRuntime(name, runtime, image, engine.run_program)
 
 
-async def _image(settings: Settings, run: Runner) -> Image:
-    return await in_thread(
-        open_image, load_spec(settings.image), settings.cache_dir, settings.conda_mirror, run
-    )
+async def _open_image(settings: Settings, run: Runner) -> Image:
+    return await in_thread(open_image, load_spec(settings.image), settings.cache_dir, settings.conda_mirror, run)

@@ -12,8 +12,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..errors import SandboxError
+from kernelexec.errors import SandboxError
 
+_FULL_SOCKET_SECONDS = 0.002
+_LONGEST_ANSWER, _MOST_DESCRIPTORS = 1 << 16, 4
 _End = TypeVar("_End", socket.socket, io.FileIO)
 _ends: weakref.WeakSet[socket.socket | io.FileIO] = weakref.WeakSet()
 
@@ -28,6 +30,7 @@ os.register_at_fork(after_in_child=_close_in_fork)
 
 
 def own(end: _End) -> _End:
+    """Have `end` closed in any fork of the host, and keep a socket from blocking."""
     _ends.add(end)
     if isinstance(end, socket.socket):
         end.setblocking(False)
@@ -61,8 +64,16 @@ def has_hung_up(channel: socket.socket) -> bool:
     return bool(poller.poll(0))
 
 
+def has_data(channel: socket.socket) -> bool:
+    try:
+        return bool(channel.recv(1, socket.MSG_PEEK))
+    except OSError:  # None has come, or it is closed.
+        return False
+
+
 async def readable(end: socket.socket | io.FileIO) -> None:
-    loop, descriptor = asyncio.get_running_loop(), end.fileno()
+    loop = asyncio.get_running_loop()
+    descriptor = end.fileno()
     ready = asyncio.Event()
     loop.add_reader(descriptor, ready.set)
     try:
@@ -78,17 +89,18 @@ async def send(channel: socket.socket, message: dict[str, Any], descriptors: Seq
             socket.send_fds(channel, [data], descriptors)
             return
         except BlockingIOError:
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(_FULL_SOCKET_SECONDS)
 
 
 async def receive(channel: socket.socket) -> list[int]:
     """The descriptors that answer a request. No user code has had a hand in this answer."""
     await readable(channel)
-    data, descriptors, _, _ = socket.recv_fds(channel, 1 << 16, 4)
+    data, descriptors, _, _ = socket.recv_fds(channel, _LONGEST_ANSWER, _MOST_DESCRIPTORS)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     if not data:
         raise ConnectionResetError("the sandbox closed its connection")
-    if reason := json.loads(data).get("error"):
+    reason = json.loads(data).get("error")
+    if reason:
         raise SandboxError(f"Cannot create a sandbox: {reason}")
     return descriptors

@@ -42,10 +42,7 @@ def blocked_because(cache: Path, root: Path = Path("/"), release: str | None = N
         return "WSL1 has no user namespaces. Switch to WSL2 with `wsl --set-version <distribution> 2`."
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
         return f"Linux {release} is too old. Upgrade to 5.8 or later, {_OR_DOCKER}."
-    if any(
-        (root / name).exists()
-        for name in (".dockerenv", "run/.containerenv", "var/run/secrets/kubernetes.io")
-    ):
+    if any((root / name).exists() for name in (".dockerenv", "run/.containerenv", "var/run/secrets/kubernetes.io")):
         return (
             "this container does not allow user namespaces with a /proc of their own. Start it with "
             "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt "

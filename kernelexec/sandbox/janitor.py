@@ -9,12 +9,12 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from .descriptors import socket_pair
+from kernelexec.sandbox.descriptors import socket_pair
 
-# A cgroup cannot go until its processes have, so it keeps trying for a while.
+# It waits for the host to hang up. A cgroup cannot go until its processes have, so it keeps trying for a while.
 _SCRIPT = """
 read -r _
-[ -z "$AND" ] || eval "$AND"
+[ -z "$FIRST" ] || eval "$FIRST"
 for folder; do
     tries=0
     while [ -d "$folder" ] && [ $((tries += 1)) -lt 200 ]; do
@@ -35,7 +35,7 @@ class Janitor:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env={**os.environ, "AND": shlex.join(command)},
+                env={**os.environ, "FIRST": shlex.join(command)},
                 cwd="/",
                 start_new_session=True,
             )

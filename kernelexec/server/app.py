@@ -3,58 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import AsyncIterator, Collection
-from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi.security import HTTPBearer
 from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from .. import __version__
-from ..agents.handles import IDLE_SECONDS, Handles
-from ..agents.mcp import McpTools
-from ..config import MIB, Settings, explain
-from ..errors import InputError, KernelExecError
-from ..interpreter import AsyncInterpreter
-from ..tools import Tools
-from . import models
-from .file_store import FileStore
-from .gate import Gate, failure
-from .mcp_outlet import ServerOutlet
-from .metrics import Metrics
-from .responses import error_response
-from .routes import routes
+from kernelexec import __version__
+from kernelexec.agents.mcp import McpTools
+from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.api.registry import IDLE_SECONDS
+from kernelexec.common.sizes import MIB
+from kernelexec.errors import InputError
+from kernelexec.execution.toolbox import Tools
+from kernelexec.server import models
+from kernelexec.server.call_routes import add_call_routes
+from kernelexec.server.errors import add_error_handlers
+from kernelexec.server.file_routes import add_file_routes
+from kernelexec.server.mcp_outlet import ServerOutlet
+from kernelexec.server.middleware import RequestGuard
+from kernelexec.server.service import Service
+from kernelexec.server.session_routes import add_session_routes
 
 MAX_BODY = 256 * MIB
-
-
-def _invalid(_: Request, error: Any) -> Response:
-    problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
-    for problem in problems:
-        if problem["type"] == "extra_forbidden" and (name := problem["loc"][0]) in (
-            *Settings.model_fields,
-            "tools",
-        ):
-            return failure(403, "InputError", f"{name} cannot be set by this request.")
-    hint = " Send JSON, with `Content-Type: application/json`." if isinstance(error.body, bytes | str) else ""
-    return failure(422, "InputError", f"Bad request: {explain(problems, models.Call.model_fields)}{hint}")
-
-
-def _refused(request: Request, error: Any) -> Response:
-    if error.status_code == 405 and re.match(r"/v1/sessions/[^/]*/files/", request.url.path):
-        error.headers = {"Allow": "GET, PUT"}  # Starlette names only the first route of a path.
-    return failure(
-        error.status_code,
-        "InputError" if error.status_code in (400, 413) else "RemoteError",
-        error.detail,
-        error.headers,
-    )
 
 
 def create_app(
@@ -66,20 +39,27 @@ def create_app(
     max_body: int = MAX_BODY,
     idle_timeout: float = IDLE_SECONDS,
 ) -> ASGIApp:
-    """Serve `box`, whose settings are the most that a request can have. It is closed with the application."""
+    """Return the application that `kernelexec serve` runs, for any ASGI server.
+
+    Args:
+        box: Its settings are the most that a request can have. It is closed with the application.
+        token: What every request but `/health` must send as `Authorization: Bearer TOKEN`.
+        tools: Functions of this process that cells may call.
+        extra_packages: The names of the packages that a request may install, or `"*"` among them for any.
+        max_body: The largest request, in bytes.
+        idle_timeout: The seconds after which an unused session expires.
+
+    Raises:
+        InputError: The token is empty, or is not plain ASCII.
+    """
     if not (token and token.isascii() and token.isprintable()):
         raise InputError("The token must be plain ASCII, and not empty.")
-    handles = Handles(idle_timeout)
-    metrics = Metrics(handles)
-    store = FileStore(idle_timeout)
-    outlet = ServerOutlet(store, metrics.count_cell)
-    resources = {"on_list_resources": outlet.list_resources, "on_read_resource": outlet.read_resource}
-    mcp = McpTools(box, handles, outlet, resources, tools=tools)
-    transport = StreamableHTTPSessionManager(mcp.server, max_request_body_size=max_body)
+    service = Service(box, tools, extra_packages, idle_timeout)
+    mcp_transport = _mcp_transport(service, max_body)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with box, transport.run():
+        async with box, mcp_transport.run():
             yield
 
     app = FastAPI(
@@ -90,25 +70,33 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.add_exception_handler(KernelExecError, error_response)
-    app.add_exception_handler(RequestValidationError, _invalid)
-    app.add_exception_handler(HTTPException, _refused)
-    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
-    documented = [Depends(HTTPBearer(auto_error=False))]  # The gate does the checking.
-    app.include_router(routes(box, handles, store, metrics, tools, extra_packages), dependencies=documented)
-    app.router.add_route("/mcp", StreamableHTTPASGIApp(transport), include_in_schema=False)  # type: ignore[arg-type]
+    add_error_handlers(app)
+    # The dependency only puts the token in the schema. RequestGuard does the checking.
+    app.include_router(_routes(service), dependencies=[Depends(HTTPBearer(auto_error=False))])
+    app.router.add_route("/mcp", StreamableHTTPASGIApp(mcp_transport), include_in_schema=False)  # type: ignore[arg-type]
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    @app.get(
-        "/metrics",
-        response_class=Response,
-        dependencies=documented,
-        responses={200: {"content": {"text/plain": {}}}, 401: {"model": models.Failure}},
-    )
-    async def prometheus() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return RequestGuard(app, token, max_body, service.metrics.count_response)
 
-    return Gate(app, token, max_body, metrics.count_response)
+
+def _mcp_transport(service: Service, max_body: int) -> StreamableHTTPSessionManager:
+    outlet = ServerOutlet(service.files, service.metrics.count_cell)
+    handlers = {"on_list_resources": outlet.list_resources, "on_read_resource": outlet.read_resource}
+    mcp = McpTools(service.box, service.sessions, outlet, handlers, tools=service.tools)
+    return StreamableHTTPSessionManager(mcp.server, max_request_body_size=max_body)
+
+
+def _routes(service: Service) -> APIRouter:
+    router = APIRouter(responses=models.FAILURES)
+    add_call_routes(router, service)
+    add_session_routes(router, service)
+    add_file_routes(router, service)
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router

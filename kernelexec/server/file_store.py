@@ -9,9 +9,9 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ..config import MIB, size_text
-from ..errors import MissingFileError
-from ..result import Attachment
+from kernelexec.common.sizes import MIB, size_text
+from kernelexec.errors import MissingFileError
+from kernelexec.result import Attachment
 
 QUOTA = 2048 * MIB
 _ROW_BYTES = 1024  # What an empty file counts for.
@@ -43,9 +43,7 @@ class FileStore:
         with self._lock:
             self._drop_old(room_for=size)
             try:
-                self._database.execute(
-                    "INSERT INTO results VALUES (?, ?, ?)", (result_id, time.monotonic(), size)
-                )
+                self._database.execute("INSERT INTO results VALUES (?, ?, ?)", (result_id, time.monotonic(), size))
                 self._size += size
                 self._database.executemany("INSERT INTO files VALUES (?, ?, ?, ?)", rows)
             except (sqlite3.Error, OverflowError) as error:

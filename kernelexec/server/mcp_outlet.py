@@ -11,11 +11,11 @@ from urllib.parse import quote, unquote
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 
-from ..errors import MissingFileError
-from ..names import by_importance
-from ..result import Result
-from ..session import AsyncSession
-from .file_store import FileStore
+from kernelexec.api.session import AsyncSession
+from kernelexec.common.names import by_importance
+from kernelexec.errors import MissingFileError
+from kernelexec.result import Result
+from kernelexec.server.file_store import FileStore
 
 _ROUTE = "/v1/files/"
 _URLS_SHOWN = 5
@@ -30,8 +30,10 @@ class ServerOutlet:
         self._store = store
         self._on_result = on_result
 
-    async def hand_over_notebook(self, handle: str, session: AsyncSession) -> str:
-        return f"The notebook is at /v1/sessions/{handle}/notebook on this server, for as long as the session lasts."
+    async def hand_over_notebook(self, session_id: str, session: AsyncSession) -> str:
+        return (
+            f"The notebook is at /v1/sessions/{session_id}/notebook on this server, for as long as the session lasts."
+        )
 
     async def hand_over_files(self, result: Result, context: ServerRequestContext[Any]) -> str | None:
         self._on_result(result)

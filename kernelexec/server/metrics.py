@@ -6,24 +6,19 @@ from collections.abc import Awaitable, Sized
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ..result import Result
+from kernelexec.result import Result
 
 
 class Metrics:
     def __init__(self, sessions: Sized) -> None:
-        registry = self.registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
-        self._responses = Counter(
-            "kernelexec_http_responses", "HTTP responses", ["status"], registry=registry
-        )
+        self._responses = Counter("kernelexec_http_responses", "HTTP responses", ["status"], registry=registry)
         self._cells = Counter("kernelexec_cells", "Cells that ran", ["language", "status"], registry=registry)
-        self._pending = Gauge(
-            "kernelexec_cells_pending", "Cells that are running or waiting", registry=registry
-        )
+        self._pending = Gauge("kernelexec_cells_pending", "Cells that are running or waiting", registry=registry)
         buckets = (0.005, 0.02, 0.1, 0.5, 2, 10, 30, 60, 90, 600)
-        self._seconds = Histogram(
-            "kernelexec_cell_seconds", "Cells' wall time", buckets=buckets, registry=registry
-        )
+        self._seconds = Histogram("kernelexec_cell_seconds", "Cells' wall time", buckets=buckets, registry=registry)
         Gauge("kernelexec_sessions", "Open sessions", registry=registry).set_function(sessions.__len__)
 
     def count_response(self, status: int) -> None:

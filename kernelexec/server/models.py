@@ -2,67 +2,80 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+import base64
+from collections.abc import Iterable
+from typing import Annotated, Any, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, create_model
 
-from ..config import Language
+from kernelexec.backends.protocol import Upload
+from kernelexec.config import Settings
+from kernelexec.config.scope import Layer, Request
+from kernelexec.config.settings import SCOPES, names_in
+from kernelexec.errors import InputError
 
-Size = Annotated[int | str | None, Field(description="bytes, or text such as '512MiB'")]
+# What a request may send for a setting of each type. Numbers may be text, as from a command line.
+_JSON_TYPES: dict[Any, Any] = {
+    str: str,
+    bool: bool,
+    int: int | str,
+    ByteSize: Annotated[int | str, Field(description="bytes, or text such as '512MiB'")],
+    tuple: list[str] | str,
+    dict: dict[str, str],
+}
 
 
-class _Request(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class _Choice(_Request):
-    language: str | None = Field(default=None, examples=["python", "r", "bash"])
-    timeout: float | str | None = None
+def _model_of_settings(title: str, names: Iterable[str]) -> Any:
+    fields: dict[str, Any] = {}
+    for name in names:
+        setting = Settings.model_fields[name]
+        json_type = _JSON_TYPES.get(get_origin(setting.annotation) or setting.annotation, float | str)
+        fields[name] = (json_type | None, Field(default=None, description=setting.description))
+    return create_model(title, __base__=RequestBody, **fields)
 
 
-class Tightening(_Choice):
+CellSettings = _model_of_settings("CellSettings", names_in(Layer.CELL))
+SandboxSettings = _model_of_settings(
+    "SandboxSettings", [name for name, scope in SCOPES.items() if scope.request is not Request.NOTHING]
+)
+
+
+class Sandbox(SandboxSettings):  # type: ignore[misc,valid-type]
     """The settings that a request may name. None may be looser than the operator's."""
 
-    env: dict[str, str] | None = None
-    packages: list[str] | str | None = None
-    allow_internet: bool | None = None
-    allow_hosts: list[str] | None = None
-    memory: Size = None
-    disk: Size = None
-    max_attachment_bytes: Size = None
-    cpus: int | str | None = None
-    processes: int | str | None = None
-    open_files: int | str | None = None
-    max_files: int | str | None = None
-    max_output_chars: int | str | None = None
-    max_stream_chars: int | str | None = None
-    max_attachments: int | str | None = None
 
-
-class WithFiles(Tightening):
+class SandboxWithFiles(Sandbox):
     files: dict[str, str] | None = Field(default=None, description="the content of each file, in base64")
     executable: list[str] | None = Field(default=None, description="the names of the files that are programs")
 
+    def uploads(self) -> dict[str, Upload]:
+        uploads = {}
+        programs = set(self.executable or ())
+        for name, text in (self.files or {}).items():
+            try:
+                uploads[name] = Upload(base64.b64decode("".join(text.split()), validate=True), name in programs)
+            except ValueError:
+                raise InputError(f"The content of the file {name!r} is not base64.") from None
+        if not programs <= uploads.keys():
+            raise InputError(f"executable names {min(programs - uploads.keys())!r}, which is not among the files.")
+        return uploads
 
-class Warming(Tightening):
+
+class Warming(Sandbox):
     code: str = ""
 
 
-class Cell(_Choice):
+class Cell(CellSettings):  # type: ignore[misc,valid-type]
     code: str = Field(examples=["print(6 * 7)"])
-    stream: bool = Field(
-        default=False, description="answer with server-sent events: output, then result or error"
-    )
+    stream: bool = Field(default=False, description="answer with server-sent events: output, then result or error")
 
 
-class Call(Cell, WithFiles):
+class Call(Cell, SandboxWithFiles):
     pass
-
-
-class Completion(_Request):
-    code: str
-    cursor: int | None = None
-    language: str | None = None
 
 
 class Details(BaseModel):
@@ -72,7 +85,7 @@ class Details(BaseModel):
     truncated: bool
     state_lost: bool
     line: int | None
-    language: Language
+    language: str
     stdout: str
     stderr: str
     error: dict[str, str] | None
@@ -98,10 +111,6 @@ class Opened(BaseModel):
     idle_timeout: float
 
 
-class Listing(BaseModel):
-    files: dict[str, int]
-
-
 class Cause(BaseModel):
     type: str
     message: str
@@ -109,3 +118,10 @@ class Cause(BaseModel):
 
 class Failure(BaseModel):
     error: Cause
+
+
+# For the `responses` of routes.
+Responses = dict[int | str, Any]
+FAILURES: Responses = {"4XX": {"model": Failure}, 503: {"model": Failure}}
+RESULT: Responses = {200: {"model": Result, "content": {"text/event-stream": {}}}}
+BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

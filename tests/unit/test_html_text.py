@@ -49,9 +49,7 @@ def test_the_text_is_what_a_browser_shows(markup, text):
 
 @given(st.lists(st.lists(WORDS, min_size=1, max_size=4), min_size=1, max_size=4))
 def test_every_cell_of_a_table_keeps_its_place(rows):
-    markup = "".join(
-        "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>" for row in rows
-    )
+    markup = "".join("<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     assert [line.split(" | ") for line in html_text(f"<table>{markup}</table>", 99).split("\n")] == rows
 
 

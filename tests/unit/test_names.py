@@ -7,11 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelexec import Attachment
-from kernelexec.names import by_importance, check_name, portable_part, readable_names
+from kernelexec.common.names import by_importance, check_name, portable_part, readable_names
 
-PARTS = st.lists(
-    st.sampled_from([*'a.\\: *?"\n', "..", "C:", "nul", "COM1", "é"]), min_size=1, max_size=6
-).map("".join)
+PARTS = st.lists(st.sampled_from([*'a.\\: *?"\n', "..", "C:", "nul", "COM1", "é"]), min_size=1, max_size=6).map("".join)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +35,7 @@ def test_windows_reads_a_portable_part_as_one_ordinary_name(part):
     assert safe == safe.rstrip(". ")
 
 
-@given(
-    st.sets(
-        st.lists(st.sampled_from([b"a", b"\xe9", b"%E9", b"\xff" * 60]), min_size=1, max_size=4).map(b"".join)
-    )
-)
+@given(st.sets(st.lists(st.sampled_from([b"a", b"\xe9", b"%E9", b"\xff" * 60]), min_size=1, max_size=4).map(b"".join)))
 def test_every_name_on_disk_gets_a_valid_name_of_its_own(raw_names):
     names = set(map(os.fsdecode, raw_names))
     renamed = readable_names(names)

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelexec.config import Settings
-from kernelexec.execution import ending, messages, zmtp
+from kernelexec.execution import messages, outcome, zmtp
 from kernelexec.execution.attachments import collect
 from kernelexec.execution.ordering import Sequencer
 from kernelexec.execution.report import model_text
 from kernelexec.execution.transcript import Transcript
-from kernelexec.sandbox.cgroups import read_counters
-from kernelexec.sandbox.egress import parse_request
+from kernelexec.sandbox.limits.cgroups import read_counters
+from kernelexec.sandbox.network.proxy import parse_request
 
 WORDS = st.sampled_from(
     [
@@ -104,15 +104,10 @@ def test_any_messages_make_valid_outputs(sent):
             transcript.add_message(messages.parse(messages.request(kind, content, {})))
     outputs = transcript.outputs()
     nbformat.validate(nbformat.v4.new_code_cell(outputs=nbformat.from_dict(outputs)), "code_cell", 4)
-    assert (
-        len(model_text(outputs, collect(None, {}, set(), settings, outputs).display_texts, [], 200, 0)[0])
-        <= 200
-    )
+    assert len(model_text(outputs, collect(None, {}, set(), settings, outputs).display_texts, [], 200, 0)[0]) <= 200
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(["stdout", "stderr"]), st.text(min_size=1, max_size=9))), st.randoms()
-)
+@given(st.lists(st.tuples(st.sampled_from(["stdout", "stderr"]), st.text(min_size=1, max_size=9))), st.randoms())
 def test_order_is_restored_however_the_pipes_are_read(writes, random):
     pipes, count = [b"", b""], 0
 
@@ -146,7 +141,7 @@ def test_any_bytes_decode_as_they_would_whole(data, random):
 
 @given(st.integers())
 def test_any_exit_code_is_reported_in_range(code):
-    assert 0 <= (end := ending.from_exit_code(code)).exit_code < 256
+    assert 0 <= (end := outcome.from_exit_code(code)).exit_code < 256
     assert (end.status == "ok") == (code == 0)
 
 

@@ -3,10 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelexec
+from kernelexec.common.names import check_name
 from kernelexec.config import Settings, load_settings
-from kernelexec.names import check_name
-from kernelexec.sandbox import cgroups, diagnosis
-from kernelexec.sandbox.runtime import Limits
+from kernelexec.sandbox import diagnosis
+from kernelexec.sandbox.limits import cgroups
+from kernelexec.sandbox.protocol import Limits
 
 
 def test_keywords_win_over_variables_which_win_over_the_file(tmp_path, monkeypatch):
@@ -72,8 +73,7 @@ def test_saving_never_overwrites_or_follows_a_link(tmp_path):
     (tmp_path / "out/d").symlink_to(tmp_path)
     (tmp_path / "out/a.txt").symlink_to(tmp_path / "target")
     paths = [
-        kernelexec.Attachment(name, "text/plain", b"x").save(tmp_path / "out")
-        for name in ("a.txt", "a.txt", "d/b")
+        kernelexec.Attachment(name, "text/plain", b"x").save(tmp_path / "out") for name in ("a.txt", "a.txt", "d/b")
     ]
     assert [str(path.relative_to(tmp_path)) for path in paths] == ["out/a-2.txt", "out/a-3.txt", "out/d-2/b"]
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelexec.execution.clipping import Clipped
-from kernelexec.text import TerminalFilter, clip, plain
+from kernelexec.common.text import TerminalFilter, clip, plain
+from kernelexec.execution.clipping import ClippedLog
 
 TERMINAL = st.lists(
     st.sampled_from([*"ab é\r\n\t\b\x07\x1b\x9b[];m0A", "\x1b[31m", "\x1b[A", "\x1b[2J", "\x1b]0;t\x07"])
@@ -46,9 +46,7 @@ def test_a_colour_split_in_two_is_kept():
 
 
 def accounts_for(original, kept):
-    head, count, tail = re.fullmatch(
-        r"(?s)(.*)\n\[\.\.\. ([\d,]+) characters cut \.\.\.\]\n(.*)", kept
-    ).groups()
+    head, count, tail = re.fullmatch(r"(?s)(.*)\n\[\.\.\. ([\d,]+) characters cut \.\.\.\]\n(.*)", kept).groups()
     return (
         original.startswith(head)
         and original.endswith(tail)
@@ -65,7 +63,7 @@ def test_a_clip_fits_and_counts_what_it_cut(text, limit):
 
 @given(st.lists(st.text(max_size=60)), st.integers(2, 100))
 def test_a_stream_is_cut_alike_however_it_arrives(pieces, limit):
-    stream, whole = Clipped(limit), "".join(pieces)
+    stream, whole = ClippedLog(limit), "".join(pieces)
     for piece in pieces:
         stream.add_text("stdout", piece)
     assert stream.cut == max(0, len(whole) - limit)
@@ -74,16 +72,14 @@ def test_a_stream_is_cut_alike_however_it_arrives(pieces, limit):
 
 @given(st.lists(st.tuples(st.sampled_from(["stdout", "stderr", ""]), st.text(min_size=1, max_size=30))))
 def test_displays_outlive_the_text_around_them(events):
-    log = Clipped(100)
+    log = ClippedLog(100)
     for stream, text in events:
         log.add_text(stream, text) if stream else log.add_item([text])
-    assert [item for stream, item in log.pieces() if not stream] == [
-        [text] for stream, text in events if not stream
-    ]
+    assert [item for stream, item in log.pieces() if not stream] == [[text] for stream, text in events if not stream]
 
 
 def test_the_tail_survives_a_long_mix_of_streams_and_displays():
-    log = Clipped(1000)
+    log = ClippedLog(1000)
     for n in range(5000):
         log.add_text(("stdout", "stderr")[n % 2], f"{n}\n")
         if n % 7 == 0:

@@ -1,0 +1,1 @@
+"""The public interface. It is written once, as async, over any backend."""

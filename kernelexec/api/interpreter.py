@@ -1,0 +1,232 @@
+"""`AsyncInterpreter`. blocking.py makes `Interpreter` out of it."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
+from typing import Any, Self, Unpack
+
+from kernelexec.api.inputs import Files, check_files, while_describing
+from kernelexec.api.options import CallOptions
+from kernelexec.api.portal import CoreTask, OnOutput, Portal, close_when_dropped
+from kernelexec.api.session import AsyncSession
+from kernelexec.backends.protocol import Backend, Offer, SandboxRequest
+from kernelexec.common.sizes import machine_cpus
+from kernelexec.common.telemetry import span
+from kernelexec.common.text import check_code
+from kernelexec.config import Settings, load_settings
+from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, SandboxKeywords, StrPath
+from kernelexec.config.settings import without_none
+from kernelexec.errors import ClosedError, InputError, SandboxError
+from kernelexec.execution.toolbox import Hook, Toolbox, Tools
+from kernelexec.result import Listener, Result
+from kernelexec.sandbox.diagnosis import unsupported_system
+
+_Call = Callable[[Listener | None], Coroutine[Any, Any, Result]]
+# How far `map` runs ahead of its reader, in pools, so that one slow cell leaves no core idle.
+_READ_AHEAD = 4
+
+
+def _local_backend(settings: Settings) -> Backend:
+    reason = unsupported_system()
+    if reason:
+        raise SandboxError(f"Cannot create a sandbox: {reason}")
+    from kernelexec.backends.local.backend import LocalBackend  # It can be imported only on Linux.
+
+    return LocalBackend(settings)
+
+
+def _sandbox_request(options: Mapping[str, Any]) -> SandboxRequest:
+    """From the keywords of a call or session."""
+    changes = without_none(options)
+    files = check_files(changes.pop("files", None))
+    tools = changes.pop("tools", None)
+    hook = changes.pop("on_tool_call", None)
+    return SandboxRequest(changes, files, Toolbox(tools, hook) if tools else None)
+
+
+class AsyncInterpreter:
+    """Runs cells, each in a fresh kernel and sandbox. This is `Interpreter`, with its methods awaited.
+
+    It can be used from any asyncio loop, and from one after another.
+
+    Args:
+        config: A TOML file of settings. By default, the one that `KERNELEXEC_CONFIG` names.
+        **settings: These win over `KERNELEXEC_*` and the file. docs/settings.md explains each.
+
+    Raises:
+        InputError: A setting is bad.
+        SandboxError: This system is not Linux.
+
+    Example:
+        >>> import asyncio
+        >>> async def main():
+        ...     async with AsyncInterpreter(memory="1GiB") as box:
+        ...         return (await box.run("6 * 7")).output
+        >>> asyncio.run(main())
+        '42\\n'
+    """
+
+    def __init__(self, *, config: StrPath | None = None, **settings: Unpack[InterpreterKeywords]) -> None:
+        self._attach(functools.partial(_local_backend, load_settings(config, **settings)))
+
+    @classmethod
+    def over(cls, make_backend: Callable[[], Backend]) -> Self:
+        """An interpreter on another backend. `make_backend` is called once in each process that uses it."""
+        self = cls.__new__(cls)
+        self._attach(make_backend)
+        return self
+
+    def _attach(self, make_backend: Callable[[], Backend]) -> None:
+        self.portal = Portal()
+        self._make_backend = make_backend
+        self._backends_by_pid = {os.getpid(): make_backend()}
+        self._is_closed = False
+        close_when_dropped(self, self._backend.close)
+
+    @property
+    def _backend(self) -> Backend:
+        if self._is_closed:
+            raise ClosedError("The interpreter is closed.")
+        pid = os.getpid()
+        if pid not in self._backends_by_pid:  # A forked child leaves its parent's sandboxes alone.
+            self._backends_by_pid.setdefault(pid, self._make_backend())
+        return self._backends_by_pid[pid]
+
+    def _prepare_call(self, code: object, options: Mapping[str, Any]) -> _Call:
+        """Check the input on the caller's thread, and return what the core loop is to run."""
+        request = _sandbox_request(options)
+        checked_code = check_code(code)
+        backend = self._backend
+        self.portal.lend_loop(request)
+
+        async def call(listener: Listener | None) -> Result:
+            with span("call"):
+                result, inputs = await while_describing(backend.call(checked_code, request, listener), request.files)
+            result.code = checked_code
+            result.inputs = inputs
+            return result
+
+        return call
+
+    async def run(
+        self,
+        /,
+        code: str,
+        *,
+        language: str | None = None,
+        timeout: float | None = None,
+        files: Files | None = None,
+        tools: Tools | None = None,
+        on_tool_call: Hook | None = None,
+        on_output: OnOutput | None = None,
+        **settings: Unpack[SandboxKeywords],
+    ) -> Result:
+        """Run one cell in a new kernel and sandbox. Cancelling this, or Ctrl-C, kills the sandbox.
+
+        Args:
+            code: The cell's text.
+            language: `python`, `r` or `bash`. By default, the interpreter's.
+            timeout: The cell's wall time in seconds. By default, 60.
+            files: For the workspace: a mapping from names to bytes, text or a `Path`, or a list of paths.
+            tools: Functions of the host that the cell may call, as a list or by name.
+            on_tool_call: Is given each tool call's name and arguments. It refuses one by returning False.
+            on_output: Is given each `Chunk` as the cell runs, on the caller's thread or loop.
+            **settings: Changes for this call alone.
+
+        Returns:
+            The result, whatever the cell did.
+
+        Raises:
+            InputError: The code, a file or a setting is refused.
+            CapacityError: The pool and its queue are full, and nothing ran.
+            SandboxError: No sandbox could be had.
+            PackageError: The extra packages could not be installed.
+        """
+        named = {"language": language, "timeout": timeout, "files": files, "tools": tools, "on_tool_call": on_tool_call}
+        return await self.portal.stream(self._prepare_call(code, {**named, **settings}), on_output)
+
+    async def map(
+        self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[CallOptions]
+    ) -> AsyncGenerator[Result, None]:
+        """Run many cells side by side, each as `run` would, and yield their results in order.
+
+        Args:
+            cells: Each is code, or a mapping of `code` and keywords for that cell. They are read as needed.
+            **options: Keywords of `run` for every cell, but not `on_output`.
+
+        Raises:
+            InputError: As from `run`, like the other errors. The cells that are under way are then killed.
+        """
+        if isinstance(cells, str):
+            raise InputError("map takes a list of cells. Use run for one.")
+        pool_size = (await self.offer()).settings.concurrency or 1
+        # The backend may be a larger machine than this one, and its pool says so.
+        slots = asyncio.Semaphore(min(pool_size, max(2 * machine_cpus(), pool_size // 2)))
+        tasks: deque[CoreTask[Result]] = deque()
+
+        async def in_turn(call: _Call) -> Result:
+            async with slots:
+                return await call(None)
+
+        try:
+            for cell in cells:
+                keywords: dict[str, Any] = {**options, **(cell if isinstance(cell, Mapping) else {"code": cell})}
+                code = keywords.pop("code", None)
+                tasks.append(CoreTask(in_turn(self._prepare_call(code, keywords))))
+                if len(tasks) >= _READ_AHEAD * pool_size:
+                    yield await self.portal.wait(tasks.popleft())
+            while tasks:
+                yield await self.portal.wait(tasks.popleft())
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def session(self, **options: Unpack[CallOptions]) -> AsyncSession:
+        """Make a session: one sandbox that keeps its files and variables between cells.
+
+        It opens on entering `with`, or on first use.
+
+        Args:
+            **options: `files`, `tools`, `on_tool_call` and settings, as for `run`. They hold for every cell.
+
+        Raises:
+            InputError: A file or a setting is refused.
+        """
+        request = _sandbox_request(options)
+        self._backend.check(request)
+        return AsyncSession(self._backend, request, self.portal, interpreter=self)
+
+    async def warm(self, /, code: str = "", **settings: Unpack[CallKeywords]) -> None:
+        """Build the image if need be, and wait until spares are ready, so that the next call is fast.
+
+        Args:
+            code: A cell like those to come. It is not run: the libraries that it names choose the template.
+            **settings: As those calls will have them.
+        """
+        await self.portal.call(self._backend.warm(check_code(code), _sandbox_request(settings)))
+
+    async def offer(self, /, *, tools: Tools | None = None, **settings: Unpack[CallKeywords]) -> Offer:
+        """Return the settings, languages, packages and tools that a call with these keywords would get."""
+        return await self.portal.call(self._backend.offer(_sandbox_request({"tools": tools, **settings})))
+
+    def offer_now(self, *, tools: Tools | None = None, **settings: Unpack[CallKeywords]) -> Offer:
+        """`offer`, for code that cannot await. It starts no sandbox, so it blocks only briefly."""
+        return CoreTask(self._backend.offer(_sandbox_request({"tools": tools, **settings}))).future.result()
+
+    async def close(self) -> None:
+        """Kill every sandbox, and return once nothing of them is left. Later calls raise `ClosedError`."""
+        if self._is_closed:
+            return
+        backend = self._backend
+        self._is_closed = True
+        await self.portal.call(backend.close())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,21 @@
+"""The keywords that are not settings, for editors and type checkers."""
+
+from kernelexec.api.inputs import Files
+from kernelexec.api.portal import OnOutput
+from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, StrPath
+from kernelexec.execution.toolbox import Hook, Tools
+
+
+class CallOptions(CallKeywords, total=False):
+    """What sets up a call or a session."""
+
+    files: Files | None
+    tools: Tools | None
+    on_tool_call: Hook | None
+
+
+class RunOptions(CallOptions, InterpreterKeywords, total=False):
+    """What `kernelexec.run` takes."""
+
+    config: StrPath | None
+    on_output: OnOutput | None

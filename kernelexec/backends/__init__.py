@@ -1,0 +1,1 @@
+"""What stands behind an interpreter: this machine, a server, or a Ray cluster."""

@@ -1,0 +1,1 @@
+"""The backend that is a client of `kernelexec serve`. It needs no Linux, and never sends a cell twice."""

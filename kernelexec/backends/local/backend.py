@@ -1,0 +1,136 @@
+"""Admits calls and sessions, and gives each a spare."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import resource
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from kernelexec.backends.local import templates
+from kernelexec.backends.local.call import run_call
+from kernelexec.backends.local.capacity import Capacity
+from kernelexec.backends.local.claimed import ClaimedSandbox, NeverRanError
+from kernelexec.backends.local.runtimes import Runtimes
+from kernelexec.backends.local.session import LocalSession
+from kernelexec.backends.local.workspace import check_room
+from kernelexec.backends.protocol import Offer, SandboxRequest
+from kernelexec.common.languages import LANGUAGES
+from kernelexec.config import Settings
+from kernelexec.errors import CapacityError, SandboxError
+from kernelexec.images.spec import load_spec, package_names
+from kernelexec.result import Listener, Result
+from kernelexec.sandbox.protocol import Template
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+_ATTEMPTS = 3
+_RETRY_SECONDS = 0.02
+_WANTED_DESCRIPTORS = 16384  # Each sandbox takes about ten, and the usual soft limit is 1,024.
+
+
+def _allow_more_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
+
+
+class LocalBackend:
+    def __init__(self, settings: Settings) -> None:
+        _allow_more_descriptors()
+        self._settings = settings
+        self._capacity = Capacity(settings)
+        self._runtimes = Runtimes()
+        self._claimed: set[ClaimedSandbox] = set()
+        self._session_count = 0
+
+    def check(self, request: SandboxRequest) -> None:
+        self._settings_for(request)
+
+    def _settings_for(self, request: SandboxRequest) -> Settings:
+        settings = self._settings.replace(request.changes)
+        check_room(request.files, settings)
+        return settings
+
+    async def offer(self, request: SandboxRequest) -> Offer:
+        settings = self._settings_for(request)
+        spec = load_spec(settings.image)  # The spec instead of the image, so as not to wait for a build.
+        conda_packages = package_names(spec)
+        return Offer(
+            settings=settings.model_copy(update={"concurrency": self._capacity.size}),
+            languages=tuple(name for name, language in LANGUAGES.items() if language.conda_package in conda_packages),
+            packages=(*conda_packages, *spec.pip, *settings.packages),
+            tools=tuple(request.toolbox.descriptions.values()) if request.toolbox else (),
+        )
+
+    async def warm(self, code: str, request: SandboxRequest) -> None:
+        settings = self._settings_for(request)
+        async with self._runtimes.pool_for(settings) as pool:
+            await pool.warm(templates.for_cell(settings.language, code), settings)
+
+    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result:
+        settings = self._settings_for(request)
+        template = templates.for_cell(settings.language, code)
+
+        async def attempt() -> Result:
+            sandbox = await self._claim(template, settings, request)
+            try:
+                return await run_call(sandbox, code, settings, listener)
+            finally:
+                await sandbox.close()
+
+        async with self._capacity.turn():
+            return await _with_retries(attempt)
+
+    async def open(self, request: SandboxRequest) -> LocalSession:
+        settings = self._settings_for(request)
+        if self._session_count >= settings.max_sessions:
+            _log.info("Limit reached: %d sessions are open", self._session_count)
+            raise CapacityError(f"{settings.max_sessions} sessions are open. Close one, or raise max_sessions.")
+        template = templates.for_session(settings.language)
+        self._session_count += 1
+        try:
+            sandbox = await _with_retries(lambda: self._claim(template, settings, request))
+        except BaseException:
+            self._session_count -= 1
+            raise
+        sandbox.on_close.callback(self._end_session)
+        return LocalSession(sandbox, settings, self._capacity)
+
+    def _end_session(self) -> None:
+        self._session_count -= 1
+
+    async def _claim(self, template: Template, settings: Settings, request: SandboxRequest) -> ClaimedSandbox:
+        async with self._runtimes.pool_for(settings) as pool:
+            try:
+                spare = await pool.take(template, settings)
+            except SandboxError as error:  # Something of the runtime's may just have been killed.
+                raise NeverRanError(str(error)) from None
+            sandbox = ClaimedSandbox(spare, pool, settings, request.toolbox)
+        self._claimed.add(sandbox)
+        sandbox.on_close.callback(self._claimed.discard, sandbox)
+        try:
+            await sandbox.set_up(request.files)
+        except BaseException:
+            await sandbox.close()
+            raise
+        return sandbox
+
+    async def close(self) -> None:
+        self._runtimes.refuse_new_work()
+        for sandbox in list(self._claimed):
+            await sandbox.close()
+        await self._runtimes.close()
+
+
+async def _with_retries(attempt: Callable[[], Awaitable[_T]]) -> _T:
+    for number in range(1, _ATTEMPTS):
+        try:
+            return await attempt()
+        except NeverRanError:
+            _log.info("Retrying: attempt %d found no working sandbox, and nothing ran", number)
+        await asyncio.sleep(_RETRY_SECONDS)
+    try:
+        return await attempt()
+    except NeverRanError as error:
+        raise SandboxError(str(error)) from None

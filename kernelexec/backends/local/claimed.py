@@ -1,0 +1,188 @@
+"""A sandbox that has been handed to one call or session. call.py and session.py put its steps together."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections import Counter
+
+from kernelexec.backends.local.kernels import Kernels
+from kernelexec.backends.local.services import HostServices
+from kernelexec.backends.local.spares import Spare, SparePool, close_sandbox
+from kernelexec.backends.local.workspace import Workspace
+from kernelexec.backends.protocol import Uploads
+from kernelexec.common.sizes import KIB
+from kernelexec.common.telemetry import error_name, span
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import ClosedError, SandboxError
+from kernelexec.execution import attachments
+from kernelexec.execution.cell import Cell, Run, drive
+from kernelexec.execution.report import build_result
+from kernelexec.execution.toolbox import Toolbox
+from kernelexec.result import Chunk, Listener, Result
+
+_log = logging.getLogger(__name__)
+_SMALL_CHANGE_BYTES = 256 * KIB
+# Tearing a sandbox down takes every CPU, so the result gets this long to reach its caller first.
+_TEARDOWN_DELAY_SECONDS = 0.001
+
+
+class NeverRanError(SandboxError):
+    """The sandbox failed before the cell began, so the cell can safely be sent to another."""
+
+
+class ClaimedSandbox:
+    def __init__(self, spare: Spare, pool: SparePool, settings: Settings, toolbox: Toolbox | None) -> None:
+        self.id = spare.sandbox.id
+        self.kernels = Kernels(spare, pool, settings)
+        self.workspace = Workspace(spare.sandbox.files, settings)
+        self.lock = asyncio.Lock()  # Held by whatever uses the kernels or the files of a session.
+        self.on_close = contextlib.ExitStack()
+        self._sandbox = spare.sandbox
+        self._pool = pool
+        self._factory = pool.factory
+        self._services = HostServices(settings, toolbox)
+        self._stop_request: asyncio.Future[None] | None = None
+        self._cell_count = 0
+        self._limits_hit: Counter[str] = Counter()
+        self._is_closed = False
+        pool.users += 1
+
+    async def set_up(self, files: Uploads) -> None:
+        self._sandbox.claim()
+        try:
+            await self._services.start(self._sandbox, lambda notice: self.kernels.transcript.add_notice(notice))
+        except OSError as error:
+            raise NeverRanError(f"Cannot create a sandbox: {error}") from None
+        if files:
+            async with self.lock:
+                await in_thread(self.workspace.upload, files)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._sandbox.is_alive
+
+    @property
+    def is_running_cell(self) -> bool:
+        return self._stop_request is not None
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError("The session is closed.")
+
+    def check_language(self, language: str) -> None:
+        self._factory.check_language(language)
+
+    async def execute(self, code: str, settings: Settings, listener: Listener | None, *, is_last: bool) -> Run:
+        """Return once the cell has ended, or has been interrupted and has had its grace."""
+        self._stop_request = asyncio.get_running_loop().create_future()
+        try:
+            kernel = await self.kernels.get(settings.language, code)
+            if not kernel.has_state and self.workspace.known_names:
+                kernel = await self.kernels.replace_if_shadowed(settings.language)
+            await self.workspace.wait_for_next_tick()
+            self._cell_count += 1
+            setup = {} if kernel.has_state else self._services.kernel_setup
+            cell = Cell(code, self._cell_count, settings, is_last, setup)
+            self.kernels.transcript.begin(cell.number, listener)
+            with span("cell", sandbox=self.id, cell=cell.number, language=settings.language) as attributes:
+                if self._services.tools:
+                    self._services.tools.join_trace()
+                run = await drive(cell, kernel, self.kernels.transcript, self._stop_request)
+                attributes.update(status=run.outcome.status.value, exit_code=run.outcome.exit_code)
+        finally:
+            self._stop_request = None
+        self.check_open()
+        return run
+
+    def interrupt(self) -> None:
+        if self._stop_request and not self._stop_request.done():
+            self._stop_request.set_result(None)
+
+    def can_have_had_effect(self, run: Run) -> bool:
+        """A cell could hide that it had begun, so the word of its kernel is not enough."""
+        # In a container, that word also passes through pid 1, and may have died with it.
+        is_word_reliable = self._factory.runtime.forks and not self._services.reach_outside
+        return run.has_begun or not run.transcript.is_empty or not is_word_reliable
+
+    async def collect(self, run: Run) -> Result:
+        """Gather what the cell left into its result. Later output belongs to the next cell."""
+        self.kernels.new_transcript()
+        if self._services.tools:
+            self._services.tools.hand_over(run)
+        limits_hit = await self._sandbox.limits_hit()
+        run.limits_hit = limits_hit - self._limits_hit
+        self._limits_hit = limits_hit
+        with span("collect", sandbox=self.id, cell=run.cell.number):
+            result, closing_chunks = await self._build_result(run)
+        for chunk in closing_chunks:
+            run.transcript.tell(chunk)
+        result.environment = self._factory.environment(run.cell.settings)
+        self._log_cell(run, result)
+        return result
+
+    async def _build_result(self, run: Run) -> tuple[Result, list[Chunk]]:
+        files = self.workspace.files
+        try:
+            changed = await self.workspace.changes_since_last_cell()
+        except OSError as error:
+            _log.info("Sandbox %s gave %s when its files were listed", self.id, error_name(error))
+            run.transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
+            changed = {}
+        collect = functools.partial(attachments.collect, files, changed, self.workspace.known_names, run.cell.settings)
+        # A thread keeps a large result from delaying other cells' deadlines, and would only delay a small one.
+        changed_bytes = sum(stamp.size for stamp in changed.values())
+        has_few_files = not changed or (files.are_few() and changed_bytes < _SMALL_CHANGE_BYTES)
+        if has_few_files and run.transcript.is_small:
+            return build_result(run, collect)
+        return await in_thread(build_result, run, collect)
+
+    def _log_cell(self, run: Run, result: Result) -> None:
+        cell = f"Sandbox {self.id} cell {run.cell.number}"
+        for limit in sorted(run.limits_reached):
+            _log.info("%s reached its limit on %s", cell, limit)
+        for fault in run.faults:
+            _log.debug("%s: the kernel reported %r", cell, fault)
+        _log.info(
+            "%s: language=%s status=%s exit_code=%d duration_ms=%.1f attachments=%d truncated=%s state_lost=%s",
+            cell,
+            result.language,
+            result.status,
+            result.exit_code,
+            result.duration_ms,
+            len(result.attachments),
+            result.truncated,
+            result.state_lost,
+        )
+
+    async def kill_processes(self) -> None:
+        """The files stay, and new kernels can be started."""
+        await self._sandbox.kill_processes()
+
+    async def shut_down(self) -> None:
+        """Kill the processes for good. The files can be read until `close`."""
+        await self._sandbox.shut_down()
+        self.kernels.forget_all()
+
+    async def close(self) -> None:
+        """The teardown goes on in the background."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            if self.is_running_cell:
+                await self.shut_down()
+        finally:
+            self._pool.cleanup.start(self._tear_down())
+            self._pool.users -= 1
+            self.on_close.close()
+
+    async def _tear_down(self) -> None:
+        await asyncio.sleep(_TEARDOWN_DELAY_SECONDS)
+        await self.shut_down()
+        await self._services.close()
+        async with self.lock:  # Files may still be on their way in or out.
+            await close_sandbox(self._sandbox)

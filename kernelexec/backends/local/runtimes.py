@@ -1,0 +1,90 @@
+"""The runtimes that an interpreter has started: one for each image and set of mounts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Hashable
+
+from kernelexec.backends.local.factory import SandboxFactory
+from kernelexec.backends.local.spares import SparePool
+from kernelexec.common.tasks import BackgroundTasks
+from kernelexec.common.telemetry import ignoring
+from kernelexec.config import Settings
+from kernelexec.config.scope import Layer
+from kernelexec.config.settings import key_of
+from kernelexec.errors import ClosedError, SandboxError
+from kernelexec.sandbox.choice import start_runtime
+
+_log = logging.getLogger(__name__)
+_RUNTIMES_KEPT = 4
+_START_WAIT_SECONDS = 1
+
+
+class Runtimes:
+    def __init__(self) -> None:
+        self._starts: dict[Hashable, asyncio.Task[SparePool]] = {}  # The least recently used first.
+        self._stopping = BackgroundTasks()
+        self._is_closed = False
+
+    @contextlib.asynccontextmanager
+    async def pool_for(self, settings: Settings) -> AsyncIterator[SparePool]:
+        """The spares of the runtime that `settings` need, which is started if need be."""
+        self._check_open()
+        start = self._find_or_start(settings)
+        pool = start.result() if start.done() else await asyncio.shield(start)
+        pool.factory.check_language(settings.language)
+        pool.users += 1
+        try:
+            self._stop_surplus()
+            yield pool
+        except SandboxError:
+            self._check_open()  # Closing fails the sandboxes that are being made.
+            raise
+        finally:
+            pool.users -= 1
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError("The interpreter is closed.") from None
+
+    def _find_or_start(self, settings: Settings) -> asyncio.Task[SparePool]:
+        key = key_of(settings, Layer.RUNTIME)
+        start = self._starts.pop(key, None)
+        if start and start.done() and (start.exception() or not start.result().factory.runtime.is_alive):
+            _log.info("Retrying: the runtime had failed or died, and is started again")
+            self._stopping.start(_stop(start))
+            start = None
+        self._starts[key] = start or asyncio.create_task(_start(settings))
+        return self._starts[key]
+
+    def _stop_surplus(self) -> None:
+        for key, start in list(self._starts.items())[:-_RUNTIMES_KEPT]:
+            if start.done() and (start.exception() or not start.result().users):
+                self._stopping.start(_stop(self._starts.pop(key)))
+
+    def refuse_new_work(self) -> None:
+        self._is_closed = True
+
+    async def close(self) -> None:
+        unfinished = [start for start in self._starts.values() if not start.done()]
+        if unfinished:
+            await asyncio.wait(unfinished, timeout=_START_WAIT_SECONDS)
+        for start in self._starts.values():
+            if start.done():
+                self._stopping.start(_stop(start))
+            else:
+                start.cancel()  # A build goes on in its thread, and is there for the next caller.
+        self._starts.clear()
+        await self._stopping.wait()
+
+
+async def _start(settings: Settings) -> SparePool:
+    return SparePool(SandboxFactory(await start_runtime(settings)), settings.spares)
+
+
+async def _stop(start: asyncio.Task[SparePool]) -> None:
+    with ignoring(Exception, _log, "stopping a runtime"):
+        pool = await start
+        await pool.close()

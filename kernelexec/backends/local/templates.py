@@ -1,0 +1,33 @@
+"""Which template suits a cell. This is only ever a matter of speed: each gives the same results.
+
+A fork costs more the more is loaded, so a cell that names no large library gets a light template.
+"""
+
+from __future__ import annotations
+
+from kernelexec.common.languages import LANGUAGES
+from kernelexec.sandbox.protocol import Template
+
+_CHARACTERS_SEARCHED = 100_000
+
+
+def bare(language: str) -> Template:
+    """The one that starts soonest."""
+    return Template(language, is_warmed_up=False)
+
+
+def light(language: str) -> Template:
+    return Template(language)
+
+
+def for_cell(language: str, code: str) -> Template:
+    for preload in LANGUAGES[language].preloads:
+        if preload.mentions.search(code, 0, _CHARACTERS_SEARCHED):
+            return Template(language, preload.libraries)
+    return light(language)
+
+
+def for_session(language: str) -> Template:
+    """Most sessions come to use a data library, and have many cells to make up for a heavier fork."""
+    preloads = LANGUAGES[language].preloads
+    return Template(language, preloads[-1].libraries) if preloads else light(language)

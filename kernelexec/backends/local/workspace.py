@@ -1,0 +1,99 @@
+"""A claimed sandbox's files: putting them in, getting them out, and telling which ones a cell has changed."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import time
+
+from kernelexec.backends.protocol import Uploads
+from kernelexec.common.names import readable_names
+from kernelexec.common.sizes import size_text
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import InputError, MissingFileError
+from kernelexec.execution.attachments import WORKSPACE, scan_sandbox, scan_workspace
+from kernelexec.sandbox.protocol import Files, Stamp
+
+_FILE_TIME_TICK_SECONDS = 0.01
+
+
+def check_room(uploads: Uploads, settings: Settings) -> None:
+    size = sum(upload.size() for upload in uploads.values())
+    if size > min(settings.disk, settings.memory) or len(uploads) > settings.max_files:
+        raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice_on_room(settings)}")
+
+
+def _advice_on_room(settings: Settings) -> str:
+    return (
+        f"The workspace holds {size_text(min(settings.disk, settings.memory))} in {settings.max_files:,} files. "
+        "Raise disk, memory or max_files, or show a folder with mounts=."
+    )
+
+
+class Workspace:
+    """Changes are told by the files' stamps, and never by their content. The plain methods block."""
+
+    def __init__(self, files: Files, settings: Settings) -> None:
+        self.files = files
+        self._settings = settings
+        self._stamps: dict[str, Stamp] = {}
+        self._next_tick_at = 0.0
+
+    def upload(self, uploads: Uploads) -> None:
+        check_room(uploads, self._settings)
+        for name, upload in uploads.items():
+            path = WORKSPACE + name
+            try:
+                with upload.open() as content:
+                    # With its stamp noted, the file is not taken for a cell's doing.
+                    self._stamps[path] = self.files.put(path, content, 0o755 if upload.executable else 0o644)
+            except OSError as error:
+                advice = f" {_advice_on_room(self._settings)}" if error.errno == errno.ENOSPC else ""
+                raise InputError(f"Cannot put {name!r} in the workspace: {error.strerror}.{advice}") from None
+
+    def download(self, name: str) -> bytes:
+        limit = self._settings.disk
+        try:
+            path = WORKSPACE + self._stored_name(name)
+            # Only a sparse file can be larger than the disk, and reading one could fill the host's memory.
+            if self.files.size(path) > limit:
+                raise InputError(f"{name!r} is larger than the disk limit of {size_text(limit)}.")
+            return self.files.read(path, limit)
+        except OSError:
+            raise MissingFileError(f"The workspace has no regular file {name!r}.") from None
+
+    def _stored_name(self, name: str) -> str:
+        """The file that goes by `name`, which may stand for one that is not UTF-8."""
+        renamed = readable_names(scan_workspace(self.files)) if "%" in name else {}
+        return next((stored for stored, readable in renamed.items() if readable == name), name)
+
+    def sizes(self) -> dict[str, int]:
+        stamps = scan_workspace(self.files)
+        renamed = readable_names(stamps)
+        return dict(sorted((renamed.get(name, name), stamp.size) for name, stamp in stamps.items()))
+
+    @property
+    def known_names(self) -> set[str]:
+        """The workspace's files, as of the last cell or upload."""
+        return {path.removeprefix(WORKSPACE) for path in self._stamps if path.startswith(WORKSPACE)}
+
+    async def wait_for_next_tick(self) -> None:
+        """File times move in ticks, so a change in the same tick as the last one would go unseen."""
+        seconds = self._next_tick_at - time.monotonic()
+        if seconds > 0:
+            await asyncio.sleep(seconds)
+
+    async def changes_since_last_cell(self) -> dict[str, Stamp]:
+        return self._scan_for_changes() if self.files.are_few() else await in_thread(self._scan_for_changes)
+
+    def _scan_for_changes(self) -> dict[str, Stamp]:
+        before = self._stamps
+        self._stamps = scan_sandbox(self.files)
+        changed = {path: stamp for path, stamp in self._stamps.items() if before.get(path) != stamp}
+        if changed:
+            # The stamps are a cell's word, so any time at all must give a short wait.
+            latest_ns = min(max(0, *(stamp.changed_ns for stamp in changed.values())), time.time_ns())
+            age_seconds = time.time() - latest_ns / 1e9
+            self._next_tick_at = time.monotonic() + _FILE_TIME_TICK_SECONDS - age_seconds
+        return changed

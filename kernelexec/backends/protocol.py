@@ -1,0 +1,89 @@
+"""What a backend must do. All of it runs on the core loop."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+from kernelexec.backends.session_methods import SessionMethods
+from kernelexec.config import Settings
+from kernelexec.execution.toolbox import Toolbox
+from kernelexec.result import Listener, Result
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file on its way to a workspace. Its methods block."""
+
+    source: bytes | Path
+    executable: bool = False
+
+    def size(self) -> int:
+        return self.source.stat().st_size if isinstance(self.source, Path) else len(self.source)
+
+    def read(self) -> bytes:
+        return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+
+    def open(self) -> BinaryIO:
+        return self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
+
+
+Uploads = Mapping[str, Upload]  # By their checked names.
+
+
+@dataclass(frozen=True)
+class SandboxRequest:
+    """What a call or session asks for."""
+
+    changes: Mapping[str, Any] = field(default_factory=dict)  # To the interpreter's settings.
+    files: Uploads = field(default_factory=dict)
+    toolbox: Toolbox | None = None
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a call or session is really given, which is what a model must be told.
+
+    Attributes:
+        settings: The settings in force.
+        languages: The languages that the image has.
+        packages: The packages that the image's spec names, and the extra ones.
+        tools: The signature and docstring of each of the host's tools.
+    """
+
+    settings: Settings
+    languages: tuple[str, ...]
+    packages: tuple[str, ...]
+    tools: tuple[str, ...]
+
+
+class BackendSession(SessionMethods):
+    """An open session. These three methods carry streams or files, which each transport does in its own way."""
+
+    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+        """`changes` has only the settings of a single cell."""
+        raise NotImplementedError
+
+    async def upload(self, files: Uploads) -> None:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        raise NotImplementedError
+
+
+class Backend(Protocol):
+    def check(self, request: SandboxRequest) -> None:
+        """Refuse what can be refused without waiting. Unlike the rest, this is called from any thread."""
+
+    async def offer(self, request: SandboxRequest) -> Offer: ...
+
+    async def warm(self, code: str, request: SandboxRequest) -> None: ...
+
+    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result: ...
+
+    async def open(self, request: SandboxRequest) -> BackendSession: ...
+
+    async def close(self) -> None: ...

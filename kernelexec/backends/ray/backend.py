@@ -1,0 +1,160 @@
+"""Sends each call to a node with room, and keeps each session on its node. Ray does the rest."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from kernelexec.backends.local.backend import LocalBackend
+from kernelexec.backends.protocol import BackendSession, Offer, SandboxRequest, Upload, Uploads
+from kernelexec.backends.ray.member import Member
+from kernelexec.common.tasks import detached_task
+from kernelexec.common.telemetry import ignoring
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import CapacityError, ClosedError, InputError, KernelExecError, RemoteError
+from kernelexec.result import Listener, Result
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+_WATCH_SECONDS = 1
+_READY_POLL_SECONDS = 0.05
+_EMPTY_CLUSTER_SECONDS = 30
+_CLOSE_SECONDS = 10
+
+
+async def _loaded(files: Uploads) -> Uploads:
+    """A path means nothing on another machine."""
+    if not any(isinstance(upload.source, Path) for upload in files.values()):
+        return files
+    return await in_thread(lambda: {name: Upload(file.read(), file.executable) for name, file in files.items()})
+
+
+class RayBackend:
+    def __init__(self, settings: Settings) -> None:
+        self._given_settings = settings.model_dump(exclude_unset=True)  # Each node has its own defaults.
+        self._checker = LocalBackend(settings)  # It never starts a sandbox.
+        self._members: dict[str, Member] = {}
+        self._watching: asyncio.Task[None] | None = None
+
+    def check(self, request: SandboxRequest) -> None:
+        if request.toolbox:
+            raise InputError("tools= cannot be used on a Ray cluster: a tool runs in the process that has the sandbox.")
+        self._checker.check(request)
+
+    async def _watch_nodes(self) -> None:
+        while True:
+            with ignoring(RayError, _log, "listing the cluster's nodes"):
+                self._update_members(await in_thread(ray.nodes))
+            for member in self._members.values():
+                member.probe_if_not_ready()
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _update_members(self, nodes: list[dict[str, Any]]) -> None:
+        # A node without CPUs, as a head often is, is not meant to do work.
+        workers = {node["NodeID"]: node for node in nodes if node["Alive"] and node["Resources"].get("CPU")}
+        self._members = {
+            node_id: self._members.get(node_id) or Member(node, self._given_settings)
+            for node_id, node in workers.items()
+        }
+
+    async def _ready_members(self) -> list[Member]:
+        self._watching = self._watching or detached_task(self._watch_nodes())
+        started = time.monotonic()
+        while True:
+            members = list(self._members.values())
+            ready = [member for member in members if member.pool_size]
+            if ready:
+                return ready
+            failures = [member.failure for member in members if member.failure]
+            if members and len(failures) == len(members):
+                raise failures[0]
+            if not members and time.monotonic() - started > _EMPTY_CLUSTER_SECONDS:
+                raise RemoteError("The Ray cluster has no node with a CPU.")
+            await asyncio.sleep(_READY_POLL_SECONDS)
+
+    async def _on_least_loaded(self, load: Callable[[Member], float], work: Callable[[Member], Awaitable[_T]]) -> _T:
+        *others, last = sorted(await self._ready_members(), key=load)
+        for member in others:
+            try:
+                return await work(member)
+            except CapacityError:
+                _log.info("The Ray node %s is full, so the next is tried", member.name)
+        return await work(last)
+
+    async def offer(self, request: SandboxRequest) -> Offer:
+        self.check(request)
+        offer = await self._checker.offer(request)
+        pool_size = sum(member.pool_size for member in self._members.values())
+        if not pool_size:
+            return offer
+        return replace(offer, settings=offer.settings.model_copy(update={"concurrency": pool_size}))
+
+    async def warm(self, code: str, request: SandboxRequest) -> None:
+        members = await self._ready_members()
+        await asyncio.gather(*(member.invoke(None, "warm", code=code, request=request) for member in members))
+
+    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result:
+        self.check(request)
+        request = replace(request, files=await _loaded(request.files))
+        result: Result = await self._on_least_loaded(
+            lambda member: member.running_calls / member.pool_size,
+            lambda member: member.invoke(None, "call", code=code, request=request, listener=listener),
+        )
+        return result
+
+    async def open(self, request: SandboxRequest) -> RaySession:
+        request = replace(request, files=await _loaded(request.files))
+        return await self._on_least_loaded(
+            lambda member: (member.open_sessions + member.running_calls) / member.pool_size,
+            lambda member: RaySession(member).open(request),
+        )
+
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        for member in self._members.values():
+            with ignoring((KernelExecError, TimeoutError), _log, "closing a node's sandboxes"):
+                await asyncio.wait_for(member.invoke(None, "close"), _CLOSE_SECONDS)
+            member.kill()
+
+
+class RaySession(BackendSession):
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._id = secrets.token_hex(16)
+        self._cell_order = asyncio.Lock()
+
+    async def _forward(self, method: str, **arguments: Any) -> Any:
+        return await self._member.invoke(self._id, method, **arguments)
+
+    async def open(self, request: SandboxRequest) -> RaySession:
+        self._member.open_sessions += 1
+        try:
+            await self._forward("open", request=request)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+        async with self._cell_order:
+            result: Result = await self._forward("run", code=code, changes=changes, listener=listener)
+        return result
+
+    async def upload(self, files: Uploads) -> None:
+        await self._forward("upload", files=await _loaded(files))
+
+    async def close(self) -> None:
+        self._member.open_sessions -= 1
+        with ignoring(ClosedError, _log, "closing a session"):
+            await self._forward("close")

@@ -1,0 +1,86 @@
+"""A session's methods, declared once for the public interface, HTTP and Ray.
+
+Each checks its arguments and calls `_forward`, which carries the call one step nearer to the sandbox.
+`LocalSession` is the last step, and overrides them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from kernelexec.common.names import check_name
+from kernelexec.common.text import check_code
+from kernelexec.errors import InputError
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Route:
+    """A method's place below /v1/sessions/{id}/. Its arguments are the JSON body, and its value the answer."""
+
+    verb: str
+    path: str
+    key: str | None = None  # The answer is an object with the value under this key.
+
+
+ROUTES: dict[str, Route] = {}  # By the method's name. The server and its client are both made from these.
+
+
+def _route(verb: str, path: str, key: str | None = None) -> Callable[[_Method], _Method]:
+    def register(method: _Method) -> _Method:
+        ROUTES[method.__name__] = Route(verb, path, key)
+        return method
+
+    return register
+
+
+class SessionMethods:
+    async def _forward(self, method: str, **arguments: Any) -> Any:
+        raise NotImplementedError
+
+    @_route("POST", "complete")
+    async def complete(self, code: str, cursor: int | None = None, *, language: str | None = None) -> dict[str, Any]:
+        """Ask the kernel how the code could go on. Nothing is run.
+
+        Args:
+            code: The unfinished code.
+            cursor: The place to complete at, counted in characters. By default it is the end.
+            language: By default, the session's.
+
+        Returns:
+            The content of Jupyter's `complete_reply`: `matches`, `cursor_start` and `cursor_end`.
+        """
+        code = check_code(code)
+        cursor = len(code) if cursor is None else cursor
+        if not 0 <= cursor <= len(code):
+            raise InputError(f"The cursor must be from 0 to {len(code)}, counted in characters.")
+        return dict(await self._forward("complete", code=code, cursor=cursor, language=language))
+
+    async def download(self, name: str) -> bytes:
+        """Return the content of the workspace's file `name`, once any running cell has ended.
+
+        Raises:
+            MissingFileError: There is no such file. A link is not followed.
+        """
+        return bytes(await self._forward("download", name=check_name(name)))
+
+    @_route("GET", "files", key="files")
+    async def list_files(self) -> dict[str, int]:
+        """Return the size of each of the workspace's files by its name, once any running cell has ended."""
+        return dict(await self._forward("list_files"))
+
+    @_route("POST", "interrupt")
+    async def interrupt(self) -> None:
+        """Stop the running cell, as its deadline would. Its result has the exit code 130.
+
+        With no cell running, this does nothing.
+        """
+        await self._forward("interrupt")
+
+    @_route("POST", "reset")
+    async def reset(self) -> None:
+        """Kill every process, and forget every variable in every language. The files stay."""
+        await self._forward("reset")

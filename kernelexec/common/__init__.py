@@ -1,0 +1,1 @@
+"""Small things that every layer uses. They depend on nothing else of kernelexec but its errors."""

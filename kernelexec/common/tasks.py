@@ -1,0 +1,48 @@
+"""Tasks that outlive the call that starts them, and so cannot be in an `asyncio.TaskGroup` block."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from kernelexec.common.telemetry import error_name
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+def detached_task(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    """A task that is no part of the current trace."""
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
+class BackgroundTasks:
+    """Keeps its tasks alive, logs their failures, and can wait for them all."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = detached_task(work)
+        task.set_name(getattr(work, "__qualname__", "unnamed"))
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error:
+            _log.warning("The background task %s failed with %s", task.get_name(), error_name(error))
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def wait(self) -> None:
+        """Also for the tasks that are started meanwhile."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)

@@ -1,0 +1,142 @@
+"""A sandbox's regular files, which a cell may have surrounded with traps.
+
+Every step opens one name without following links, and only regular files are ever read. Under
+bubblewrap the host runs this over a descriptor, and in a container pid 1 does. So it is the one file
+of guest/ that the host imports, and it uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+_LONGEST_PATH, _DEEPEST = 1024, 100
+_COPY_BYTES = 2**18
+# File times move in ticks. With an upload dated this far back, a change in the same tick still shows.
+_BACKDATE_SECONDS = 0.05
+
+
+class Stamp(NamedTuple):
+    """Tells that a file has changed, without reading it."""
+
+    size: int
+    inode: int
+    modified_ns: int
+    changed_ns: int
+    is_executable: bool
+
+    @classmethod
+    def of(cls, info: os.stat_result) -> Stamp:
+        is_executable = bool(info.st_mode & stat.S_IXUSR)
+        return cls(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns, is_executable)
+
+
+@contextlib.contextmanager
+def _opened(parent: int, name: str, *, is_folder: bool) -> Iterator[int]:
+    # Without O_NONBLOCK, a FIFO or a lease would hold the reader up.
+    flags = os.O_RDONLY | os.O_NONBLOCK | (os.O_DIRECTORY if is_folder else 0)
+    needed = stat.S_IRUSR | (stat.S_IXUSR if is_folder else 0)
+    with contextlib.ExitStack() as undo:
+        try:
+            descriptor = os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
+        except PermissionError:
+            descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        undo.callback(os.close, descriptor)
+        mode = os.fstat(descriptor).st_mode
+        if not (stat.S_ISDIR(mode) if is_folder else stat.S_ISREG(mode)):
+            raise OSError(errno.ENOENT, "not a folder" if is_folder else "not a file")
+        if mode & needed != needed and os.geteuid() != 0:  # The owner's own modes are lent for a moment.
+            same_file = f"/proc/self/fd/{descriptor}"
+            os.chmod(same_file, mode | needed)
+            undo.callback(os.chmod, same_file, mode)
+            descriptor = os.open(same_file, flags)
+            undo.callback(os.close, descriptor)
+        yield descriptor
+
+
+class FileTree:
+    """Paths are relative to the folder that `root` is open on. Every method blocks."""
+
+    def __init__(self, root: int) -> None:
+        self._root_descriptor = root
+
+    def _root(self) -> int:
+        return self._root_descriptor
+
+    @contextlib.contextmanager
+    def _parent(self, path: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
+        """The folder that `path` is in, and its name there."""
+        *parents, name = path.split("/")
+        with contextlib.ExitStack() as stack:
+            folder = self._root()
+            for parent in parents:
+                if make and not os.access(parent, os.F_OK, dir_fd=folder, follow_symlinks=False):
+                    os.mkdir(parent, 0o755, dir_fd=folder)
+                folder = stack.enter_context(_opened(folder, parent, is_folder=True))
+            yield folder, name
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[BinaryIO]:
+        with (
+            self._parent(path) as (folder, name),
+            _opened(folder, name, is_folder=False) as descriptor,
+            open(descriptor, "rb", closefd=False) as file,
+        ):
+            yield file
+
+    def size(self, path: str) -> int:
+        with self.open(path) as file:
+            return os.fstat(file.fileno()).st_size
+
+    def read(self, path: str, size: int) -> bytes:
+        with self.open(path) as file:
+            return file.read(min(size, os.fstat(file.fileno()).st_size))
+
+    def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
+        """The file appears whole or not at all."""
+        draft = f".upload-{os.urandom(8).hex()}"
+        with self._parent(path, make=True) as (folder, name):
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    shutil.copyfileobj(source, file, _COPY_BYTES)
+                    file.flush()
+                    os.fchmod(descriptor, mode)
+                    moment = time.time() - _BACKDATE_SECONDS
+                    os.utime(descriptor, (moment, moment))
+                os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                os.unlink(draft, dir_fd=folder)
+                raise
+            return Stamp.of(os.stat(name, dir_fd=folder, follow_symlinks=False))
+
+    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
+        stamps: dict[str, Stamp] = {}
+        with self._parent(folder) as (parent, name):
+            _scan(parent, name, "", hidden, stamps)
+        return stamps
+
+
+def _scan(parent: int, name: str, prefix: str, hidden: bool, stamps: dict[str, Stamp]) -> None:
+    with _opened(parent, name, is_folder=True) as folder, os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") and not hidden:
+                continue
+            path = prefix + entry.name
+            try:
+                if entry.is_file(follow_symlinks=False):
+                    stamps[path] = Stamp.of(entry.stat(follow_symlinks=False))
+                elif entry.is_dir(follow_symlinks=False):
+                    if len(path) >= _LONGEST_PATH or path.count("/") >= _DEEPEST:
+                        raise OSError(errno.ENAMETOOLONG, "too deep")
+                    _scan(folder, entry.name, f"{path}/", hidden, stamps)
+            except (FileNotFoundError, NotADirectoryError):  # A running process has removed or swapped it.
+                continue
+            except OSError:  # No name may end in a slash, so the result will say that this was left out.
+                stamps[f"{path}/"] = Stamp(0, entry.inode(), 0, 0, False)

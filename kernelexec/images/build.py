@@ -1,0 +1,71 @@
+"""The steps that make an image out of a spec."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from kernelexec.errors import ImageError
+from kernelexec.images import rootfs
+from kernelexec.images.index import readable_output, with_index
+from kernelexec.images.lock import Package
+from kernelexec.images.program import GUEST_SOURCE, GUEST_TARGET, Program, Runner, guest_command
+from kernelexec.images.spec import Spec
+from kernelexec.images.staging import make_folder
+
+
+def build_image(spec: Spec, draft: Path, cache: Path, mirror: str | None, run: Runner, lock: int) -> None:
+    print(f"Building the sandbox image '{spec.name}' in {cache}. This happens once.", file=sys.stderr)
+    root = draft / "root"
+    packages = _install_conda_packages(spec, root / "usr", cache / "conda", mirror, lock)
+    rootfs.complete(root)
+    for label, program in _finishing_steps(spec, root).items():
+        print(f"{label}...", file=sys.stderr)
+        exit_code, output = run(program)
+        if exit_code:
+            raise ImageError(f"Cannot build the image '{spec.name}':\n{readable_output(output)}")
+    make_folder(draft / "packages")
+    versions = {package["name"]: package["version"] for package in packages}
+    (draft / "image.json").write_text(json.dumps({"spec": str(spec.path), "packages": versions}))
+
+
+def _install_conda_packages(spec: Spec, prefix: Path, downloads: Path, mirror: str | None, lock: int) -> list[Package]:
+    job = {"spec": str(spec.path), "prefix": str(prefix), "cache": str(downloads), "mirror": mirror}
+    installer = subprocess.run(
+        [sys.executable, "-m", "kernelexec.images.conda"],
+        input=json.dumps(job).encode(),
+        stdout=subprocess.PIPE,
+        cwd=GUEST_SOURCE.parent.parent,
+        pass_fds=[lock],  # The installer holds the lock too, in case it outlives this process.
+        umask=0o022,
+    )
+    if not installer.stdout:
+        raise ImageError(f"Cannot build the image '{spec.name}': the installer ended with {installer.returncode}")
+    report = json.loads(installer.stdout)
+    if "error" in report:
+        raise ImageError(f"Cannot build the image '{spec.name}': {readable_output(report['error'])}")
+    packages: list[Package] = report["packages"]
+    return packages
+
+
+def _finishing_steps(spec: Spec, root: Path) -> dict[str, Program]:
+    writable = {"/usr": root / "usr"}
+    steps = {}
+    if spec.pip:
+        command = ["uv", "pip", "install", "--system", "--no-cache", "--link-mode=copy", "--", *spec.pip]
+        steps["Installing pip packages"] = with_index(Program(root, command, writable=writable))
+    finish = guest_command("finish_image", "-B")
+    steps["Compiling and indexing fonts"] = Program(root, finish, {GUEST_TARGET: GUEST_SOURCE}, writable)
+    return steps
+
+
+def compile_guest(root: Path, draft: Path, run: Runner) -> None:
+    """Copy guest/, and give it bytecode for the image's Python."""
+    shutil.copytree(GUEST_SOURCE, draft, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    command = ["python", "-m", "compileall", "-q", GUEST_TARGET]
+    exit_code, output = run(Program(root, command, writable={GUEST_TARGET: draft}))
+    if exit_code:
+        raise ImageError(f"Cannot prepare the image {root.parent.name}:\n{readable_output(output)}")

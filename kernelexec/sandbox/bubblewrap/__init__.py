@@ -1,0 +1,1 @@
+"""The default runtime: Linux namespaces through bubblewrap, with kernels forked from templates."""

@@ -1,0 +1,161 @@
+"""The host's side of the outer sandbox, in which guest/launcher.py starts templates and makes sandboxes."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kernelexec.common.telemetry import ignoring
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import SandboxError
+from kernelexec.images.program import GUEST_TARGET, guest_command
+from kernelexec.images.store import Image
+from kernelexec.sandbox.bubblewrap import arguments, as_root
+from kernelexec.sandbox.bubblewrap.programs import failure_from
+from kernelexec.sandbox.descriptors import has_data, has_hung_up, receive, send, socket_pair
+from kernelexec.sandbox.environment import base_environment
+from kernelexec.sandbox.limits.cgroups import scope_command
+from kernelexec.sandbox.protocol import Template
+
+_log = logging.getLogger(__name__)
+# Who a root host's sandboxes run as. Neither Debian nor systemd gives this id to anyone.
+_UNPRIVILEGED_USER = 60999
+_SYSTEMD_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+_REASON_BYTES = 4000
+
+
+class Launcher:
+    def __init__(self, image: Image, settings: Settings) -> None:
+        """This blocks. Use `start`."""
+        self.settings = settings
+        self.user = _UNPRIVILEGED_USER if os.geteuid() == 0 else None  # Who it runs as, if not the host's user.
+        self._image = image
+        self._templates: dict[Template, socket.socket] = {}
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._control, theirs = socket_pair()
+        with theirs:
+            self._process = self._spawn(theirs)
+
+    @classmethod
+    async def start(cls, image: Image, settings: Settings) -> Launcher:
+        try:
+            self = await in_thread(cls, image, settings)
+        except OSError as error:
+            need = f" Root must be able to become the user id {_UNPRIVILEGED_USER}." if os.geteuid() == 0 else ""
+            raise SandboxError(f"Cannot create a sandbox: bwrap did not start ({error}).{need}") from None
+        try:
+            await receive(self._control)
+        except OSError:
+            await in_thread(self._process.wait)
+            failure = self.failure()
+            await self.close()
+            raise failure from None
+        return self
+
+    def _spawn(self, control: socket.socket) -> subprocess.Popen[bytes]:
+        scope = scope_command() if self.settings.cgroups else ()
+        is_closed_to_user = any(not path.stat().st_mode & 0o001 for path in self._image.folder.resolve().parents)
+        identity: dict[str, Any] = {}
+        if self.user is None:
+            command = self._command(self._image.folder, self.settings.mounts)
+        elif is_closed_to_user or self.settings.mounts or scope:
+            command = self._command_through_stage()
+        else:
+            command = self._command(self._image.folder, {})
+            identity = {"user": self.user, "group": self.user, "extra_groups": []}
+        return subprocess.Popen(
+            [*scope, *command],
+            stdin=control.fileno(),
+            stdout=self._output,
+            stderr=self._output,
+            cwd="/",
+            # Only systemd-run needs these. The launcher passes no variable on.
+            env={name: os.environ[name] for name in _SYSTEMD_VARIABLES if scope and name in os.environ},
+            start_new_session=True,
+            **identity,
+        )
+
+    def _command(self, image_folder: Path, mounts: dict[str, Path]) -> list[str]:
+        """The folders are as the command will see them."""
+        shown = {
+            "/usr": image_folder / "root/usr",
+            "/etc": image_folder / "root/etc",
+            "/var/packages": image_folder / "packages",
+            GUEST_TARGET: image_folder / self._image.guest.name,
+            **mounts,
+        }
+        bwrap = [word.replace(str(self._image.folder), str(image_folder)) for word in arguments.bwrap(self._image.root)]
+        return [*bwrap, *arguments.outer(shown), *guest_command("launcher", "-S")]
+
+    def _command_through_stage(self) -> list[str]:
+        """as_root.py attaches each folder under its number, where the unprivileged user can reach it."""
+        mounts = self.settings.mounts
+        folders = [{"path": str(self._image.folder), "lend": False}]
+        folders += [{"path": str(source), "lend": True} for source in mounts.values()]
+        staged_mounts = {target: Path(as_root.STAGE, str(number)) for number, target in enumerate(mounts, 1)}
+        command = self._command(Path(as_root.STAGE, "0"), staged_mounts)
+        job = {"user": self.user, "folders": folders, "command": command}
+        return [sys.executable, "-IS", as_root.__file__, json.dumps(job)]
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return not has_hung_up(self._control)
+
+    def failure(self) -> SandboxError:
+        """From the end of what the launcher and the templates have written."""
+        size = os.fstat(self._output.fileno()).st_size
+        text = os.pread(self._output.fileno(), _REASON_BYTES, max(0, size - _REASON_BYTES))
+        return failure_from(text.decode(errors="replace"), self.settings.cache_dir)
+
+    def is_warm(self, template: Template) -> bool:
+        # A template says one thing, that it is ready, and that is left unread.
+        return template in self._templates and has_data(self._templates[template])
+
+    async def template(self, template: Template) -> socket.socket:
+        """The socket of a template, which takes requests even while it is starting."""
+        if template in self._templates:
+            if not has_hung_up(self._templates[template]):
+                return self._templates[template]
+            _log.info("Retrying: a %s template had died, and is started again", template.language)
+            self._templates[template].close()
+        channel, theirs = socket_pair()
+        self._templates[template] = channel
+        request = {
+            "do": "template",
+            "command": [*guest_command("template"), json.dumps(template._asdict())],
+            "env": base_environment(self.settings.cpus),
+        }
+        with theirs:
+            await send(self._control, request, [theirs.fileno()])
+        return channel
+
+    async def ask(self, request: dict[str, Any], descriptor: int) -> list[int]:
+        """Send a request with one descriptor, and return the descriptors that answer it."""
+        reply, theirs = socket_pair()
+        with reply:
+            with theirs:
+                await send(self._control, request, [theirs.fileno(), descriptor])
+            return await receive(reply)
+
+    def stop(self) -> None:
+        """Everything inside ends with the launcher."""
+        with ignoring(OSError, _log, "stopping the launcher"):
+            self._control.shutdown(socket.SHUT_RDWR)
+
+    async def close(self) -> None:
+        for channel in (self._control, *self._templates.values()):
+            channel.close()
+        await in_thread(self._process.wait)
+        self._output.close()

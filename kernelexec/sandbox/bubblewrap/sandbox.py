@@ -1,0 +1,165 @@
+"""One inner sandbox. It lasts for as long as the host holds the lifeline, a socket that its pid 1 reads."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import itertools
+import logging
+import os
+import socket
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from kernelexec.common.tasks import detached_task
+from kernelexec.common.telemetry import ignoring, new_id
+from kernelexec.common.threads import in_thread
+from kernelexec.sandbox.bubblewrap import arguments
+from kernelexec.sandbox.bubblewrap.files import TmpfsFiles
+from kernelexec.sandbox.bubblewrap.launcher import Launcher
+from kernelexec.sandbox.bubblewrap.programs import failure_from
+from kernelexec.sandbox.descriptors import file_of, has_data, has_hung_up, own, readable, receive, send, socket_pair
+from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, disk_tmpfs_options
+from kernelexec.sandbox.limits.cgroups import Cgroup
+from kernelexec.sandbox.limits.watchdog import Watchdog
+from kernelexec.sandbox.protocol import KernelEnds, Limits, Template
+
+_log = logging.getLogger(__name__)
+_LONGEST_ANSWER = 4096
+_REASON_SECONDS = 0.05  # bwrap writes its reason in pieces.
+_sandbox_numbers = itertools.count()
+
+
+def _next_cpus(count: int) -> list[int]:
+    """Without a cgroup, a sandbox is pinned to its share of the CPUs. Sandboxes take them in turn."""
+    cpus = sorted(os.sched_getaffinity(0))
+    first = next(_sandbox_numbers) * count
+    return [cpus[(first + offset) % len(cpus)] for offset in range(min(count, len(cpus)))]
+
+
+class BubblewrapSandbox:
+    files: TmpfsFiles
+
+    def __init__(self, launcher: Launcher, limits: Limits, cgroup: Cgroup | None) -> None:
+        self.id = new_id()
+        self._launcher = launcher
+        self._limits = limits
+        self._cgroup = cgroup
+        self._lifeline, self._lifeline_far_end = socket_pair(socket.SOCK_STREAM)
+        self._lifeline_lock = asyncio.Lock()
+        self._init_pidfd: io.FileIO | None = None
+        self._listeners: dict[int, socket.socket] = {}
+        self._watchdog: Watchdog | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._affinity = _next_cpus(limits.cpus)
+
+    async def start(self, packages: Path | None) -> None:
+        request = {
+            "do": "sandbox",
+            "arguments": arguments.inner(self._launcher.settings.mounts, packages),
+            "scratch": disk_tmpfs_options(self._limits),
+            "run": RUN_TMPFS_OPTIONS,
+            "has_cgroup": self._cgroup is not None,
+        }
+        with self._lifeline_far_end:
+            scratch, *pidfds = await self._launcher.ask(request, self._lifeline_far_end.fileno())
+        self.files = TmpfsFiles(scratch, self._launcher.user)
+        self._init_pidfd = file_of(pidfds[0]) if pidfds else None
+        # bwrap reports the pid before the root is built, so only pid 1's own answer means ready.
+        answer = await self._read_lifeline()
+        if answer != b"\n":
+            await asyncio.sleep(_REASON_SECONDS)
+            if has_data(self._lifeline):
+                answer += await self._read_lifeline()
+            raise failure_from(answer.decode(errors="replace"), self._launcher.settings.cache_dir)
+
+    async def _read_lifeline(self) -> bytes:
+        return await asyncio.get_running_loop().sock_recv(self._lifeline, _LONGEST_ANSWER)
+
+    @property
+    def is_alive(self) -> bool:
+        return not has_hung_up(self._lifeline)
+
+    async def start_kernel(self, template: Template, request: dict[str, Any]) -> KernelEnds:
+        assert self._init_pidfd
+        # Our ends are closed only on failure. The kernel's are closed here once they have been sent.
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            control, control_far_end = socket_pair()
+            ours.enter_context(control)
+            theirs.enter_context(control_far_end)
+            stdout, stdout_far_end = self._pipe(ours, theirs)
+            stderr, stderr_far_end = self._pipe(ours, theirs)
+            cgroup_files = self._cgroup.open_for_joining() if self._cgroup else []
+            for descriptor in cgroup_files:
+                theirs.callback(os.close, descriptor)
+            # The request waits in the kernel's own socket, so that the template never holds it.
+            await send(control, request | {"affinity": self._affinity, "count_processes": not self._cgroup})
+            passed = [
+                control_far_end.fileno(),
+                stdout_far_end,
+                stderr_far_end,
+                self._init_pidfd.fileno(),
+                *cgroup_files,
+            ]
+            try:
+                await send(await self._launcher.template(template), {}, passed)
+                theirs.close()
+                shell, iopub = (own(socket.socket(fileno=descriptor)) for descriptor in await receive(control))
+            except OSError:
+                raise self._launcher.failure() from None
+            ours.pop_all()
+        return KernelEnds(control, shell, iopub, stdout, stderr)
+
+    def _pipe(self, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[io.FileIO, int]:
+        read_end, write_end = os.pipe()
+        os.set_blocking(read_end, False)
+        reader = ours.enter_context(file_of(read_end))
+        theirs.enter_context(file_of(write_end))
+        user = self._launcher.user
+        if user is not None:
+            os.fchown(write_end, user, user)  # Or /dev/stderr could not be opened.
+        return reader, write_end
+
+    async def listen(self, port: int) -> None:
+        assert self._init_pidfd
+        (listener,) = await self._launcher.ask({"do": "listen", "port": port}, self._init_pidfd.fileno())
+        self._listeners[port] = own(socket.socket(fileno=listener))
+
+    async def accept(self, port: int) -> socket.socket:
+        connection, _ = await asyncio.get_running_loop().sock_accept(self._listeners[port])
+        return own(connection)
+
+    def claim(self) -> None:
+        if self._init_pidfd and not self._cgroup:
+            self._watchdog = Watchdog(self._init_pidfd.fileno(), self._limits.memory)
+            self._watching = detached_task(self._watchdog.watch())
+
+    async def limits_hit(self) -> Counter[str]:
+        if self._cgroup:
+            return self._cgroup.limits_hit()
+        return Counter(memory=self._watchdog.kills if self._watchdog else 0)
+
+    async def kill_processes(self) -> None:
+        async with self._lifeline_lock:  # Of two readers of one socket, asyncio would wake only the second.
+            with ignoring(OSError, _log, "killing a sandbox's processes"):
+                self._lifeline.send(b"\n")
+                await self._read_lifeline()
+
+    async def shut_down(self) -> None:
+        with ignoring(OSError, _log, "shutting a sandbox down"):
+            self._lifeline.shutdown(socket.SHUT_RDWR)
+
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        for end in (self._lifeline, *self._listeners.values()):
+            end.close()
+        if self._init_pidfd:
+            with self._init_pidfd:
+                await readable(self._init_pidfd)  # Which a pidfd is once its process has ended.
+        if hasattr(self, "files"):
+            await in_thread(self.files.close)  # This frees the tmpfs, which may take a while.
+        if self._cgroup:
+            await self._cgroup.remove()

@@ -1,0 +1,1 @@
+"""The runtimes behind the Docker API: Docker, Podman and gVisor."""

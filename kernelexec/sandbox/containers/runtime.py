@@ -1,0 +1,153 @@
+"""The container runtime: one container for each call or session."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import secrets
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kernelexec.common.sizes import MIB, machine_cpus
+from kernelexec.common.telemetry import ignoring
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import InputError, SandboxError
+from kernelexec.images.program import ENVIRONMENT, GUEST_TARGET, SANDBOX_USER, guest_command
+from kernelexec.images.store import Image
+from kernelexec.sandbox.containers.container import Container
+from kernelexec.sandbox.containers.engine import ENGINE_ERRORS, GVISOR, OWNER_LABEL, Engine, binds
+from kernelexec.sandbox.environment import PACKAGES_FOLDER, RUN_TMPFS_OPTIONS, WRITABLE_FOLDERS, disk_tmpfs_options
+from kernelexec.sandbox.janitor import Janitor
+from kernelexec.sandbox.limits.cgroups import CPU_PERIOD
+from kernelexec.sandbox.protocol import Limits, Template
+
+_log = logging.getLogger(__name__)
+_GVISOR_MEMORY = 128 * MIB  # Its own kernel counts against the container's memory.
+
+
+class ContainerRuntime:
+    forks = False
+
+    def __init__(self, engine: Engine, image: Image, settings: Settings) -> None:
+        """This blocks, while the image is imported."""
+        self.is_alive = True
+        self._engine = engine
+        self._image = image
+        self._mounts = settings.mounts
+        self._check_paths()
+        try:
+            self._tag = engine.load(image)
+        except ENGINE_ERRORS as error:
+            raise SandboxError(f"Cannot import the image into {engine.name}: {error}") from None
+        self._owner = secrets.token_hex(8)
+        self._socket_folders = Path(tempfile.gettempdir(), f"kernelexec-{self._owner}")
+        sweep = [sys.executable, "-P", "-m", Engine.__module__, engine.address, self._owner]
+        self._janitor = Janitor([self._socket_folders], sweep)
+        self._socket_folders.mkdir(0o700)
+        self._numbers = itertools.count()
+        self._containers: set[Container] = set()
+
+    def _check_paths(self) -> None:
+        """Podman joins a mount's fields with commas, and would read the rest of a path as options."""
+        for path in (self._image.folder, *self._mounts, *self._mounts.values()):
+            if self._engine.name == "podman" and "," in str(path):
+                raise InputError(f"Podman cannot mount {path}, as its path has a comma.")
+
+    @property
+    def enforcement(self) -> str:
+        missing = [name for name in ("MemoryLimit", "PidsLimit", "CpuCfsQuota") if self._engine.info.get(name) is False]
+        return f"the engine's cgroups, without {', '.join(missing)}" if missing else "the engine's cgroups"
+
+    def is_warm(self, template: Template) -> bool:
+        return True
+
+    async def create(self, limits: Limits, packages: Path | None) -> Container:
+        socket_folder = self._socket_folders / str(next(self._numbers))
+        try:
+            container_id = await in_thread(self._launch, limits, packages, socket_folder)
+            return await self._connect(container_id, socket_folder)
+        except ENGINE_ERRORS as error:
+            raise SandboxError(f"Cannot create a sandbox: {self._engine.name} says: {error}") from None
+        finally:
+            with ignoring(FileNotFoundError, _log, "removing a container's socket folder"):
+                shutil.rmtree(socket_folder)
+
+    async def _connect(self, container_id: str, socket_folder: Path) -> Container:
+        container = Container(self._engine, container_id, on_close=self._containers.discard)
+        self._containers.add(container)
+        if not self.is_alive:
+            container.hang_up()
+        try:
+            await container.connect(socket_folder)
+        except BaseException:
+            await container.close()
+            raise
+        return container
+
+    def _launch(self, limits: Limits, packages: Path | None, socket_folder: Path) -> str:
+        socket_folder.mkdir()
+        socket_folder.chmod(0o777)  # For the container's user. The folder above keeps the host's other users out.
+        shown = {GUEST_TARGET: self._image.guest, **self._mounts}
+        if packages:
+            shown[PACKAGES_FOLDER] = packages
+        api = self._engine.api
+        host_config = api.create_host_config(
+            network_mode="none",
+            auto_remove=True,
+            log_config={"type": "none"},
+            mounts=binds(shown, read_only=True) + binds({"/run/host": socket_folder}, read_only=False),
+            **self._engine.confinement,
+            **self._limit_options(limits),
+        )
+        container_id: str = api.create_container(
+            self._tag,
+            guest_command("container_init", "-S"),
+            user=f"{SANDBOX_USER}:{SANDBOX_USER}",
+            hostname="sandbox",
+            environment=ENVIRONMENT,
+            labels={OWNER_LABEL: self._owner},
+            use_config_proxy=False,
+            host_config=host_config,
+        )["Id"]
+        try:
+            api.start(container_id)
+        except ENGINE_ERRORS:
+            self._engine.remove(container_id)
+            raise
+        return container_id
+
+    def _limit_options(self, limits: Limits) -> dict[str, Any]:
+        tmpfs = dict.fromkeys(WRITABLE_FOLDERS, disk_tmpfs_options(limits)) | {"/run": RUN_TMPFS_OPTIONS}
+        memory = limits.memory + (_GVISOR_MEMORY if self._engine.is_gvisor else 0)
+        options: dict[str, Any] = {
+            "tmpfs": {target: self._tmpfs_options(given) for target, given in tmpfs.items()},
+            "mem_limit": memory,
+            "memswap_limit": memory,
+            "ulimits": self._engine.ulimits(limits.open_files),
+        }
+        if self._engine.is_gvisor:  # A cgroup would count its own threads, so processes are counted inside.
+            options["runtime"] = GVISOR
+        else:
+            options["pids_limit"] = limits.processes
+        if limits.cpus < machine_cpus():
+            options.update(cpu_period=CPU_PERIOD, cpu_quota=CPU_PERIOD * limits.cpus)
+        return options
+
+    def _tmpfs_options(self, given: str) -> str:
+        """A container's tmpfs belongs to root, so it is open to all. Only Docker can limit its inodes."""
+        dropped = ("mode=",) if self._engine.name == "docker" else ("mode=", "nr_inodes=")
+        kept = [option for option in given.split(",") if not option.startswith(dropped)]
+        return ",".join(["exec", "mode=1777", *kept])
+
+    async def stop(self) -> None:
+        self.is_alive = False
+        for container in self._containers:
+            container.hang_up()
+
+    async def close(self) -> None:
+        await in_thread(self._janitor.sweep)
+        self._engine.api.close()

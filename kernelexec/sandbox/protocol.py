@@ -1,0 +1,116 @@
+"""What a runtime must be able to do. Everything above it is the same on all of them."""
+
+from __future__ import annotations
+
+import io
+import socket
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from kernelexec.config import Settings
+from kernelexec.guest.file_tree import Stamp as Stamp
+
+
+class Limits(NamedTuple):
+    memory: int
+    disk: int
+    cpus: int
+    processes: int
+    open_files: int
+    max_files: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> Limits:
+        return cls(*(int(getattr(settings, name)) for name in cls._fields))
+
+
+class Template(NamedTuple):
+    language: str
+    libraries: tuple[str, ...] = ()  # What it preloads.
+    is_warmed_up: bool = True  # It has done what is slow only the first time, such as showing a value.
+
+
+@dataclass
+class KernelEnds:
+    """The host's ends of a kernel's five connections. None of them blocks."""
+
+    control: socket.socket
+    shell: socket.socket
+    iopub: socket.socket
+    stdout: socket.socket | io.FileIO
+    stderr: socket.socket | io.FileIO
+
+    def close(self) -> None:
+        for end in (self.control, self.shell, self.iopub, self.stdout, self.stderr):
+            end.close()
+
+
+class Files(Protocol):
+    """A sandbox's regular files, by paths that start with `work/`, `tmp/` or `home/user/`. These calls block."""
+
+    def are_few(self) -> bool:
+        """Whether scanning and reading them all is sure to be quick. This call does not block."""
+
+    def put(self, path: str, source: BinaryIO, mode: int) -> Stamp: ...
+
+    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
+        """The files below `folder`, by their paths relative to it. Names with a leading dot need `hidden`."""
+
+    def size(self, path: str) -> int: ...
+
+    def read(self, path: str, size: int) -> bytes:
+        """At most the first `size` bytes."""
+
+
+class Sandbox(Protocol):
+    id: str  # For the log.
+
+    @property
+    def files(self) -> Files: ...
+
+    @property
+    def is_alive(self) -> bool: ...
+
+    async def start_kernel(self, template: Template, request: dict[str, Any]) -> KernelEnds: ...
+
+    async def listen(self, port: int) -> None:
+        """Listen on the sandbox's loopback."""
+
+    async def accept(self, port: int) -> socket.socket: ...
+
+    def claim(self) -> None:
+        """From now on, users' code may run here."""
+
+    async def limits_hit(self) -> Counter[str]:
+        """How often each limit, by the name of its setting, has been met so far."""
+
+    async def kill_processes(self) -> None:
+        """Kill everything but pid 1. The files stay."""
+
+    async def shut_down(self) -> None:
+        """Kill the processes for good, as soon as can be. The files stay until `close`."""
+
+    async def close(self) -> None:
+        """Return once nothing of the sandbox is left."""
+
+
+class Runtime(Protocol):
+    forks: bool  # Whether kernels come from templates, so that preloading pays.
+
+    @property
+    def is_alive(self) -> bool: ...
+
+    @property
+    def enforcement(self) -> str:
+        """How the limits are enforced, in words."""
+
+    def is_warm(self, template: Template) -> bool: ...
+
+    async def create(self, limits: Limits, packages: Path | None) -> Sandbox: ...
+
+    async def stop(self) -> None:
+        """End every sandbox, and fail those that are being made."""
+
+    async def close(self) -> None: ...

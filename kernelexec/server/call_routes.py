@@ -1,0 +1,51 @@
+"""The routes that need no session."""
+
+from __future__ import annotations
+
+from http import HTTPStatus
+
+from fastapi import APIRouter, Request, Response
+
+from kernelexec.agents import CodeTool
+from kernelexec.agents.providers import Provider
+from kernelexec.api.portal import OnOutput
+from kernelexec.config.settings import SCOPES
+from kernelexec.result import Result
+from kernelexec.server import models
+from kernelexec.server.cells import cell_response, json_response
+from kernelexec.server.service import Service
+
+_PRIVATE_SETTINGS = {name for name, scope in SCOPES.items() if scope.is_private}
+
+
+def add_call_routes(router: APIRouter, service: Service) -> None:
+    box = service.box
+
+    @router.post("/v1/run", responses=models.RESULT)
+    async def run(body: models.Call, request: Request) -> Response:
+        """Run a cell in a fresh sandbox."""
+        options = service.options_for(body)
+
+        async def run_cell(on_output: OnOutput | None) -> Result:
+            return await service.metrics.watch(box.run(body.code, on_output=on_output, **options))
+
+        return await cell_response(request, run_cell, stream=body.stream)
+
+    @router.post("/v1/offer")
+    async def offer(body: models.Sandbox) -> Response:
+        """The settings, languages, packages and tools that a request with these settings gets."""
+        given = await box.offer(tools=service.tools, **service.settings_for(body))
+        settings = given.settings.model_dump(exclude=_PRIVATE_SETTINGS)
+        settings["mounts"] = dict.fromkeys(given.settings.mounts, "")  # The host's paths are private.
+        return json_response(vars(given) | {"settings": settings})
+
+    @router.post("/v1/warm", status_code=HTTPStatus.NO_CONTENT)
+    async def warm(body: models.Warming) -> None:
+        """Wait until spares for cells like `code` are ready."""
+        await box.warm(body.code, **service.settings_for(body))
+
+    @router.get("/v1/tool")
+    async def tool(provider: Provider = "anthropic", session: bool = False) -> Response:
+        """The tool's definition for a model, as it is for calls or for a session."""
+        described = CodeTool(box.session(tools=service.tools)) if session else CodeTool(box, tools=service.tools)
+        return json_response(described.definition(provider))

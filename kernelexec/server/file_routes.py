@@ -1,0 +1,49 @@
+"""The routes whose bodies are files."""
+
+from __future__ import annotations
+
+import asyncio
+from http import HTTPStatus
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
+
+from kernelexec.backends.protocol import Upload
+from kernelexec.server import models
+from kernelexec.server.service import Service
+
+_SESSION_FILE = "/v1/sessions/{id}/files/{name:file}"
+_DOWNLOAD: models.Responses = {200: {"content": models.BYTES}}
+
+
+class _FileName(PathConvertor):
+    regex = r"[\s\S]*"  # Starlette's own stops at a line break, which a cell may put in a name.
+
+
+register_url_convertor("file", _FileName())
+
+
+def _download(name: str, data: bytes) -> Response:
+    disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}"
+    return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
+
+
+def add_file_routes(router: APIRouter, service: Service) -> None:
+    @router.put(
+        _SESSION_FILE, status_code=HTTPStatus.NO_CONTENT, openapi_extra={"requestBody": {"content": models.BYTES}}
+    )
+    async def upload(id: str, name: str, request: Request, executable: bool = False) -> None:
+        with service.sessions.use(id) as session:
+            await session.upload({name: Upload(await request.body(), executable)})
+
+    @router.get(_SESSION_FILE, response_class=Response, responses=_DOWNLOAD)
+    async def download(id: str, name: str) -> Response:
+        with service.sessions.use(id) as session:
+            return _download(name, await session.download(name))
+
+    @router.get("/v1/files/{id}/{name:file}", response_class=Response, responses=_DOWNLOAD)
+    async def result_file(id: str, name: str) -> Response:
+        """A file of a result that went out over MCP. With no name, the list of them."""
+        file = await asyncio.to_thread(service.files.get, id, name)
+        return _download(name, file.data)

@@ -1,0 +1,89 @@
+"""What every request passes through: the token, the limit on its size, safe headers, and the log."""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from http import HTTPMethod, HTTPStatus
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kernelexec.common.sizes import size_text
+from kernelexec.common.telemetry import id_of_secret
+from kernelexec.server.errors import CLIENT_GONE, failure
+
+_log = logging.getLogger("kernelexec.server.requests")
+_OPEN_PATH = "/health"
+# Whatever a cell wrote, no browser is to run or render it.
+_SAFE_HEADERS = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"sandbox; default-src 'none'"),
+    (b"cache-control", b"no-store"),
+]
+
+
+class RequestGuard:
+    def __init__(self, app: ASGIApp, token: str, max_body: int, on_status: Callable[[int], None]) -> None:
+        self._app = app
+        self._token = token.encode()
+        self._max_body = max_body
+        self._on_status = on_status
+        self._too_large = f"The request's body is over this server's limit of {size_text(max_body)}."
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif scope["type"] == "http":
+            await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        received_bytes = 0
+        status = CLIENT_GONE
+
+        async def receive_within_limit() -> Message:
+            nonlocal received_bytes
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            if received_bytes > self._max_body:
+                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
+            return message
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_SAFE_HEADERS]
+                status = int(message["status"])
+                self._on_status(status)
+            await send(message)
+
+        try:
+            app = self._refusal(scope) or self._app
+            await app(scope, receive_within_limit, send_with_headers)
+        finally:
+            _log_request(scope, status, time.perf_counter() - started)
+
+    def _refusal(self, scope: Scope) -> ASGIApp | None:
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        has_token = scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
+        if not has_token and scope["path"] != _OPEN_PATH:
+            message = "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`."
+            return failure(HTTPStatus.UNAUTHORIZED, "RemoteError", message, {"WWW-Authenticate": "Bearer"})
+        if int(headers.get(b"content-length", 0)) > self._max_body:
+            return failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "InputError", self._too_large)
+        return None
+
+
+def _log_request(scope: Scope, status: int, seconds: float) -> None:
+    """By its route's pattern, as the path itself may hold a session's id or a file's name."""
+    fallback = "/mcp" if scope["path"] == "/mcp" else "(no route)"
+    route = getattr(scope.get("route"), "path_format", fallback)
+    method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "(other)"
+    secret_id = scope.get("path_params", {}).get("id")
+    level = logging.DEBUG if route in (_OPEN_PATH, "/metrics") else logging.INFO  # Monitors ask all day.
+    suffix = f" id={id_of_secret(secret_id)}" if secret_id else ""
+    _log.log(level, "%s %s: status=%d duration_ms=%.1f%s", method, route, status, seconds * 1000, suffix)
