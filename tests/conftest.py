@@ -1,5 +1,7 @@
+import fcntl
 import os
 import secrets
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -9,10 +11,33 @@ import kernelexec
 
 settings.register_profile("quick", derandomize=True, max_examples=200, deadline=None, database=None)
 settings.load_profile("quick")
-for name in [
-    name for name in os.environ if name.startswith("KERNELEXEC_") and name != "KERNELEXEC_CACHE_DIR"
-]:
+for name in [name for name in os.environ if name.startswith("KERNELEXEC_") and name != "KERNELEXEC_CACHE_DIR"]:
     del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_repetition(item):
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        return item.get_closest_marker("semantics") and backend not in (None, "bubblewrap", "docker")
+
+    config.hook.pytest_deselected(items=list(filter(is_repetition, items)))
+    items[:] = [item for item in items if not is_repetition(item)]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """With several workers, a test marked `alone` has the machine to itself."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    shared_folder = Path(item.config.option.basetemp).parent
+    with open(shared_folder / "queue.lock", "w") as queue, open(shared_folder / "machine.lock", "w") as machine:
+        fcntl.flock(queue, fcntl.LOCK_EX)  # Without it, a run of short tests could keep a waiting one out for good.
+        fcntl.flock(machine, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(machine, fcntl.LOCK_UN)  # A process that the test forked may still hold the descriptor.
 
 
 @pytest.fixture(scope="session")

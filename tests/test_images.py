@@ -28,26 +28,19 @@ def test_the_shipped_locks_are_current_and_name_no_host(name):
     text = (ROOT / f"sandbox_images/{name}.linux-64.lock").read_text()
     lock = json.loads(text)
     assert (lock["spec"], lock["channel"], "://" in text) == (load_spec(name).digest, "conda-forge", False)
-    assert all(
-        package["version"] and package["build"] and len(package["sha256"]) == 64
-        for package in lock["packages"]
-    )
+    assert all(package["version"] and package["build"] and len(package["sha256"]) == 64 for package in lock["packages"])
 
 
 def test_the_standard_image_has_what_it_promises(box):
     modules = "numpy, pandas, scipy, matplotlib, seaborn, sklearn, statsmodels, sympy, PIL, openpyxl, pyarrow, plotly, pypdf, tqdm, requests"
     assert box.run(f"import {modules}").output == ""
     libraries = "c('MASS', 'mgcv', 'ggplot2', 'dplyr', 'tidyr', 'readr', 'data.table', 'jsonlite')"
-    assert (
-        box.run(f"all(sapply({libraries}, requireNamespace, quietly = TRUE))", language="r").output
-        == "[1] TRUE\n"
-    )
-    assert (
-        box.run(
-            "type awk jq curl sqlite3 zip xz; ls /usr/lib/python3*/__pycache__/abc.*", language="bash"
-        ).status
-        == "ok"
-    )
+    assert box.run(f"all(sapply({libraries}, requireNamespace, quietly = TRUE))", language="r").output == "[1] TRUE\n"
+    tools = ["awk", "jq", "curl", "sqlite3", "zip", "xz"]
+    assert box.run(f"type -P {' '.join(tools)}", language="bash").stdout.split() == [
+        f"/usr/bin/{tool}" for tool in tools
+    ]
+    assert box.run("ls /usr/lib/python3*/__pycache__/abc.*", language="bash").stdout.endswith(".pyc\n")
 
 
 def test_a_build_survives_being_killed_and_started_twice(cache):
@@ -83,22 +76,15 @@ def test_a_users_spec_adds_conda_and_pip_packages(cache, tmp_path, runtime):
     if runtime == "docker" and not engine_is_there("docker"):
         pytest.skip("no docker engine answers here; .ci/run starts one")
     spec = tmp_path / "My Image.toml"
-    spec.write_bytes(
-        b'\xef\xbb\xbfExtends = "Slim"\r\n\r\nconda = ["ripgrep"]\r\npip = ["tabulate==0.9.0"]\r\n'
-    )
+    spec.write_bytes(b'\xef\xbb\xbfExtends = "Slim"\r\n\r\nconda = ["ripgrep"]\r\npip = ["tabulate==0.9.0"]\r\n')
     with kernelexec.Interpreter(image=spec, cache_dir=cache, runtime=runtime) as box:
-        assert (
-            box.run("import tabulate; print(tabulate.__version__)\n!echo found | rg fo").output
-            == "0.9.0\nfound\n"
-        )
+        assert box.run("import tabulate; print(tabulate.__version__)\n!echo found | rg fo").output == "0.9.0\nfound\n"
 
 
 def test_locking_keeps_the_bases_versions(tmp_path):
     (spec := tmp_path / "mine.toml").write_text('extends = "slim"\nconda = ["ripgrep"]')
     assert cli("image", "lock", spec).returncode == 0
-    versions = [
-        {p["name"]: p["version"] for p in read_lock(load_spec(name)) or ()} for name in (str(spec), "slim")
-    ]
+    versions = [{p["name"]: p["version"] for p in read_lock(load_spec(name)) or ()} for name in (str(spec), "slim")]
     assert "ripgrep" in versions[0]
     assert versions[1].items() <= versions[0].items()
 
@@ -172,9 +158,7 @@ def test_a_full_disk_fails_the_build_clearly_and_leaves_no_draft(cache):
         cache,
     ]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.stdout.split()[:3], "No space left" in done.stderr) == (["code", "125", "0"], True), (
-        done.stderr
-    )
+    assert (done.stdout.split()[:3], "No space left" in done.stderr) == (["code", "125", "0"], True), done.stderr
 
 
 def test_a_lock_from_the_first_release_still_pins_its_packages(tmp_path):

@@ -49,6 +49,7 @@ def test_output_before_a_crash_is_kept(box, language):
     assert "SIGKILL" in result.output
 
 
+@pytest.mark.alone
 def test_the_deadline_keeps_the_output_and_names_the_line(box, backend, language):
     code = {
         "python": "print('so far', end='')\nimport time\ntime.sleep(60)\nprint('never')",
@@ -78,9 +79,7 @@ def test_output_streams_before_the_cell_ends(box, language):
 
 
 def test_a_flood_keeps_its_head_and_tail_and_says_what_was_cut(box, language):
-    result = box.run(
-        shell(language, "echo first; yes 2>/dev/null | head -c 20000000; echo last"), language=language
-    )
+    result = box.run(shell(language, "echo first; yes 2>/dev/null | head -c 20000000; echo last"), language=language)
     assert result.truncated
     for text, limit in ((result.stdout, 2_000_100), (result.output, 30_000)):
         assert text.startswith("first\n")
@@ -113,9 +112,7 @@ def test_a_displayed_picture_is_an_attachment(box, language):
 
 
 def test_a_plot_saved_under_tmp_comes_back_and_other_temporary_files_do_not(box):
-    result = box.run(
-        "png('/tmp/p.png'); plot(1); invisible(dev.off()); writeLines('x', '/tmp/x.txt')", language="r"
-    )
+    result = box.run("png('/tmp/p.png'); plot(1); invisible(dev.off()); writeLines('x', '/tmp/x.txt')", language="r")
     assert [attachment.name for attachment in result.attachments] == ["tmp/p.png"]
     assert "outside the workspace: '/tmp/x.txt' (2 bytes)." in result.output
 
@@ -153,11 +150,13 @@ def test_variables_reach_the_cell_as_text(box, language):
     assert result.stdout == value + "\n"
 
 
+@pytest.mark.semantics
 def test_crlf_and_a_bom_in_the_code_change_nothing(box, language):
     code = {"python": "x = 1\nprint(x)\n", "r": "x <- 1\nwriteLines(format(x))\n", "bash": "x=1\necho $x\n"}
     assert box.run("\ufeff" + code[language].replace("\n", "\r\n"), language=language).stdout == "1\n"
 
 
+@pytest.mark.semantics
 def test_an_empty_cell_succeeds(box, language):
     result = box.run("\n# nothing\n", language=language)
     assert (result.status, result.output, result.outputs) == ("ok", "", [])
@@ -253,6 +252,7 @@ def test_a_program_stays_executable_on_its_way_in_and_out(box, tmp_path):
         ("bash", "trap 'printf row > log' EXIT; sleep 60"),
     ],
 )
+@pytest.mark.alone
 def test_the_deadline_keeps_what_is_in_an_open_file(box, language, code):
     result = box.run(code, language=language, timeout=1)
     assert (result.status, [(a.name, a.data) for a in result.attachments]) == ("timeout", [("log", b"row")])

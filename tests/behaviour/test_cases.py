@@ -2,6 +2,7 @@ import pytest
 from support import CASES
 
 
+@pytest.mark.semantics
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_a_known_hard_cell_gives_its_right_result(box, case):
     options = {"language": case.get("language"), "timeout": case.get("timeout")}

@@ -4,6 +4,7 @@ import os
 import socket
 
 import pytest
+from support import eventually
 
 
 def bash(box, code):
@@ -31,7 +32,7 @@ def test_a_cell_can_serve_itself_on_loopback(box):
 
 def test_the_hosts_files_and_variables_are_absent(box, tmp_path):
     (tmp_path / "secret").write_text("x")
-    assert bash(box, f"ls {tmp_path} {__file__} 2>/dev/null") == ""
+    assert bash(box, f"ls -d {tmp_path} {__file__} /work 2>/dev/null") == "/work\n"
     seen = bash(box, "env; cat /proc/*/environ 2>/dev/null")
     assert "HOME=/home/user" in seen
     assert "PYTEST" not in seen
@@ -68,7 +69,9 @@ def test_dangerous_system_calls_are_refused(box, call):
 def test_a_cell_sees_only_its_own_processes(box):
     with box.session() as neighbour:
         neighbour.run("sleep 987 &", language="bash")
+        assert eventually(lambda: "sleep 987" in neighbour.run("ps -eo args", language="bash").stdout)
         seen = bash(box, "ps -eo args")
+    assert "ps -eo args" in seen
     assert "987" not in seen
     assert len(seen.splitlines()) <= 7
 
@@ -81,9 +84,7 @@ def test_a_kernel_holds_no_descriptor_from_outside(box):
     held = bash(box, "for f in /proc/$PPID/fd/*; do readlink $f; done")
     assert "pipe:" in held
     assert not [
-        line
-        for line in held.splitlines()
-        if line.startswith("/") and not line.startswith(("/run/", "/dev/null"))
+        line for line in held.splitlines() if line.startswith("/") and not line.startswith(("/run/", "/dev/null"))
     ]
 
 
@@ -93,10 +94,12 @@ def test_signalling_everything_harms_no_other_call(box, target):
         neighbour.run("x = 1")
         everyone = f"""
 import contextlib, os, signal
+print('began')
 for number in signal.valid_signals():
     os.kill(1, number)
 with contextlib.suppress(ProcessLookupError):
     os.kill({target}, 9)
 """
-        assert box.run(everyone, timeout=5).status in ("ok", "crashed")
+        result = box.run(everyone, timeout=5)
+        assert (result.stdout, result.status in ("ok", "crashed")) == ("began\n", True)  # It may kill itself too.
         assert neighbour.run("print(x)").stdout == box.run("print(1)").stdout == "1\n"

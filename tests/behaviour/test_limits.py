@@ -98,9 +98,7 @@ print((os.times().children_user + os.times().children_system) / (time.monotonic(
     box.warm(code, cpus=1, **limited)
     counts, within = box.run(code, cpus=1, **limited).stdout.splitlines()
     assert counts == "1 {1}"
-    assert (
-        within == "True" or box.run("").environment["runtime"] == "gvisor"
-    )  # Its clock counts throttled time.
+    assert within == "True" or box.run("").environment["runtime"] == "gvisor"  # Its clock counts throttled time.
 
 
 @pytest.mark.parametrize(

@@ -24,15 +24,15 @@ def test_a_mount_is_live_and_read_only(box, backend, tmp_path):
         assert (result.stdout, "Read-only" in result.stderr) == ("one\n", True)
         (folder / "g.txt").write_text("two\n")
         assert session.run("cat /data/in/g.txt").stdout == "two\n"
-    assert box.run("ls /data", language="bash").status == "error"
+    assert "No such file" in box.run("ls /data", language="bash").stderr
 
 
 def test_extra_packages_are_there_read_only_and_only_when_asked_for(box):
-    code = "import tabulate, os; print(tabulate.__version__, os.access(tabulate.__file__, os.W_OK)); os.system('tabulate --help | head -1');"
-    result = box.run(code, packages="# tables\r\nTabulate==0.9.0\r\n")
-    assert result.stdout.startswith("0.9.0 False\nUsage")
-    assert result.environment["packages"] == ["tabulate==0.9.0"]
-    assert box.run("import tabulate").error.name == "ModuleNotFoundError"
+    code = "import sqlparse, os; print(sqlparse.__version__, os.access(sqlparse.__file__, os.W_OK)); os.system('sqlformat --version');"
+    result = box.run(code, packages="# SQL\r\nSQLparse==0.5.1\r\n")
+    assert result.stdout == "0.5.1 False\n0.5.1\n"
+    assert result.environment["packages"] == ["sqlparse==0.5.1"]
+    assert box.run("import sqlparse").error.name == "ModuleNotFoundError"
 
 
 def test_another_version_of_a_preloaded_library_takes_effect(box):

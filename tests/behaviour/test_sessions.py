@@ -79,6 +79,7 @@ def test_a_kernel_that_dies_between_cells_is_reported(session):
     assert (result.stdout, result.state_lost) == ("1\n", True)
 
 
+@pytest.mark.semantics
 def test_an_error_keeps_the_state(session, language):
     failing = {"python": "import sys; sys.exit(3)", "r": "stop('no')", "bash": "exit 3"}
     session.run(SET[language], language=language)
@@ -104,9 +105,7 @@ def test_files_go_up_and_down_unchanged(session, tmp_path):
 
 
 def test_links_are_not_followed_on_the_way_in_or_out(session):
-    session.run(
-        "ln -s /etc/passwd link; ln -s /tmp folder; mkfifo fifo; truncate -s 1T sparse", language="bash"
-    )
+    session.run("ln -s /etc/passwd link; ln -s /tmp folder; mkfifo fifo; truncate -s 1T sparse", language="bash")
     for name in ("link", "folder/x", "fifo", "absent"):
         with pytest.raises(kernelexec.MissingFileError):
             session.download(name)
@@ -122,9 +121,7 @@ def test_interrupt_stops_the_running_cell(session, language):
     session.run(SET[language], language=language)
     running = threading.Event()
     with ThreadPoolExecutor() as pool:
-        pending = pool.submit(
-            session.run, SLEEP[language], language=language, on_output=lambda _: running.set()
-        )
+        pending = pool.submit(session.run, SLEEP[language], language=language, on_output=lambda _: running.set())
         assert running.wait(30)
         session.interrupt()
         assert (pending.result().exit_code, pending.result().state_lost) == (130, False)
@@ -143,9 +140,7 @@ def test_reset_forgets_variables_and_keeps_files(session):
 def test_cells_sent_at_once_never_overlap(session):
     session.run("import time; log = []")
     with ThreadPoolExecutor(6) as pool:
-        results = list(
-            pool.map(session.run, [f"log.append({n}); time.sleep(0.02); print(log[-1])" for n in range(6)])
-        )
+        results = list(pool.map(session.run, [f"log.append({n}); time.sleep(0.02); print(log[-1])" for n in range(6)]))
     assert [result.stdout for result in results] == [f"{n}\n" for n in range(6)]
 
 

@@ -63,6 +63,7 @@ def test_a_tools_exception_is_an_ordinary_error_without_the_hosts_traceback(box,
     ("call", "says"),
     [("sku=5", "sku"), ("", "missing"), ("sku='a', extra=1", "extra"), ("sku='a' * 9_000_000", "8 MiB")],
 )
+@pytest.mark.semantics
 def test_arguments_are_checked_on_the_host(box, call, says):
     result = box.run(f"await price({call})", tools=[price])
     assert (result.error.name, says in result.error.message) == ("ToolError", True)
@@ -108,6 +109,7 @@ def test_a_hook_can_refuse_a_call(box):
     assert (result.stdout, "refused" in result.error.message) == ("a\n", True)
 
 
+@pytest.mark.alone
 def test_the_deadline_holds_while_a_tool_hangs(box, language):
     release = threading.Event()
     code = {"python": "await hang()", "r": "hang()", "bash": "hang"}
@@ -128,17 +130,12 @@ def test_an_async_tool_that_exits_fails_only_its_own_call(box):
         raise SystemExit(2)
 
     code = "try: await leave()\nexcept ToolError as error: print(error)\nawait weekday(order={'sku': 'a', 'day': '2024-02-29'})"
-    assert (
-        box.run(code, tools=[leave, weekday], timeout=9).output
-        == "leave: RuntimeError: SystemExit(2)\n'Thursday'\n"
-    )
+    assert box.run(code, tools=[leave, weekday], timeout=9).output == "leave: RuntimeError: SystemExit(2)\n'Thursday'\n"
 
 
+@pytest.mark.semantics
 def test_a_tool_wins_over_a_builtin_or_program_of_its_name(box):
-    assert (
-        box.run("test; head", language="bash", tools={"test": lambda: 1, "head": lambda: 2}).output
-        == "1\n2\n"
-    )
+    assert box.run("test; head", language="bash", tools={"test": lambda: 1, "head": lambda: 2}).output == "1\n2\n"
 
 
 @pytest.mark.parametrize(
@@ -153,6 +150,7 @@ def test_a_tool_wins_over_a_builtin_or_program_of_its_name(box):
         ("import asyncio; held = price('a'); await asyncio.sleep(0)", ""),
     ],
 )
+@pytest.mark.semantics
 def test_a_tool_is_called_once_with_or_without_await(box, code, output):
     result = box.run(code, tools=[price])
     assert (result.output, [call.result for call in result.tool_calls]) == (
@@ -161,12 +159,11 @@ def test_a_tool_is_called_once_with_or_without_await(box, code, output):
     )
 
 
+@pytest.mark.semantics
 def test_a_failed_call_that_nothing_awaited_fails_the_cell(box):
     assert box.run("price('none'); await price('a')", tools=[price]).error.name == "ToolError"
 
 
 def test_many_threads_can_call_tools(box):
-    code = (
-        "from concurrent.futures import ThreadPoolExecutor as Pool; len(list(Pool(60).map(slow, range(120))))"
-    )
+    code = "from concurrent.futures import ThreadPoolExecutor as Pool; len(list(Pool(60).map(slow, range(120))))"
     assert box.run(code, tools={"slow": lambda n: time.sleep(0.05)}, timeout=20).output == "120\n"
