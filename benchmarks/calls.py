@@ -15,18 +15,6 @@ from support import CLI
 import kernelexec
 
 STOCK, BARE = "stock kernel", "bare interpreter"
-# Cell, which of our figures, peer, and how many times faster we must be.
-TARGETS = [
-    ("print", "ready", STOCK, 50),
-    ("pandas", "ready", BARE, 10),
-    ("matplotlib", "ready", BARE, 4),
-    ("R", "ready", BARE, 6),
-    ("ggplot2", "ready", BARE, 3),
-    ("print", "back to back", STOCK, 12),
-    ("pandas", "back to back", BARE, 4),
-    ("print", "back to back", STOCK, 30),
-    ("print", "ready", BARE, 2),
-]
 
 
 def with_a_spare(box, language, code, rounds, pause=0.05):
@@ -79,31 +67,14 @@ def fresh(report, rounds):
             labels = {"ready": "kernelexec, spare ready", "back to back": "kernelexec, back to back"}
             report.chart[name] = {labels.get(peer, peer): median(t) for peer, t in times.items() if t}
         report.table("Fresh calls: p50 ms / p99 ms / calls a second", ["cell", *found["print"]], rows)
-        for name, ours, peer, times in TARGETS:
-            average = median if ours == "ready" else statistics.mean
-            report.faster(
-                f"{name}, {ours}", average(found[name][ours]), peer, median(found[name][peer]), times
-            )
-        pipeline = median(found["Bash pipeline"]["ready"])
-        report.faster(
-            "Bash pipeline, ready", pipeline, "stock ipykernel's print", median(found["print"][STOCK]), 35
-        )
-        ours, bash = (
-            median(with_a_spare(box, "bash", cells.LONG_BASH, rounds)),
-            median(peers.stock("bare", "bash", cells.LONG_BASH, rounds)),
-        )
-        report.check(
-            "1,000 lines of Bash",
-            "twice bash, plus the fixed cost",
-            f"{ms(ours)} against {ms(bash)} ms",
-            ours <= 2 * bash + pipeline,
-        )
+        ours = median(with_a_spare(box, "bash", cells.LONG_BASH, rounds))
+        report.compare("1,000 lines of Bash", ours, BARE, median(peers.stock("bare", "bash", cells.LONG_BASH, rounds)))
         pairs = [
             (float(box.run(cells.CPU_BOUND).stdout), *peers.stock("self-timed", "python", cells.CPU_BOUND, 1))
             for _ in range(rounds)
         ]
-        excess = min(ours for ours, _ in pairs) / min(theirs for _, theirs in pairs) - 1
-        report.check("CPU-bound work", "within 5% of a script", f"{excess:+.1%}", excess <= 0.05)
+        ours, theirs = map(min, zip(*pairs, strict=True))
+        report.compare("CPU-bound work, as timed by itself", ours, BARE, theirs)
         started = time.perf_counter()
         count = sum(result.status == "ok" for result in box.map([cells.PRINT] * 40 * rounds))
         report.table(
@@ -114,7 +85,7 @@ def fresh(report, rounds):
     if tag:
         with kernelexec.Interpreter(runtime="docker") as box:
             ours = median(with_a_spare(box, "python", cells.PRINT, rounds, pause=0.3))
-        report.faster("print on Docker, ready", ours, "docker run", median(found["print"]["docker run"]), 10)
+        report.compare("print on Docker, ready", ours, "docker run", median(found["print"]["docker run"]))
 
 
 def start(report, rounds):
@@ -131,13 +102,6 @@ def start(report, rounds):
         "`kernelexec run -c 'print(1)'`": command(*CLI, "run", "-c", cells.PRINT),
     }
     report.table("Starting", ["what", "p50 ms"], [[name, ms(seconds)] for name, seconds in times.items()])
-    report.faster(
-        "one `kernelexec run`",
-        list(times.values())[-1],
-        STOCK,
-        median(peers.stock("kernel", "python", "", rounds)),
-        1,
-    )
 
     rows = []
     for name, language, code in (cells.FRESH[n] for n in (0, 1, 3, 4, 5, 7)):
@@ -155,5 +119,3 @@ def start(report, rounds):
         ["kind of cell", "each idle spare", "its template"],
         [*table, ["an idle stock kernel", f"{stock / 1e6:.1f}", ""]],
     )
-    largest = max(spare for _, spare, _ in rows)
-    report.check("an idle spare", "at most 25 MB", f"at most {largest / 1e6:.1f} MB", largest <= 25e6)

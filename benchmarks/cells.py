@@ -31,8 +31,7 @@ starwars |> filter(!is.na(mass)) |> group_by(species) |> summarise(n = n(), mass
 """
 PIPELINE = "seq 1000 | sort -rn | head -3"
 LONG_BASH = "\n".join(
-    f'n=$((n + {line})); echo "line {line}: $n" | cat' if line % 10 == 0 else f"echo {line}"
-    for line in range(1000)
+    f'n=$((n + {line})); echo "line {line}: $n" | cat' if line % 10 == 0 else f"echo {line}" for line in range(1000)
 )
 CPU_BOUND = """
 import time
@@ -84,7 +83,9 @@ def wide(scale):
 
 
 def notebook_cells(count):
-    start = "import numpy as np, pandas as pd\ntable = pd.DataFrame(np.arange(4000).reshape(-1, 4), columns=list('abcd'))"
+    start = (
+        "import numpy as np, pandas as pd\ntable = pd.DataFrame(np.arange(4000).reshape(-1, 4), columns=list('abcd'))"
+    )
     steps = (
         "table.describe()",
         "table.groupby(table.a % {n}).sum().head()",

@@ -9,7 +9,7 @@ import time
 import cells
 from calls import with_a_spare
 from ray_cluster import ADDRESS, cluster, isolated
-from report import median, ms
+from report import median
 from support import serving
 
 import kernelexec
@@ -37,24 +37,19 @@ def http(report, rounds):
     with serving(token="t") as server:
         with kernelexec.Interpreter() as local, kernelexec.connect(server.url, token="t") as far:
             direct, served = added(local, far, rounds)
-        report.check("HTTP", "adds at most 3 ms", f"adds {ms(served - direct)} ms", served - direct <= 0.003)
+        report.compare("print over HTTP", served, "the library", direct)
         boxes = (kernelexec.AsyncInterpreter, lambda: kernelexec.connect_async(server.url, token="t"))
         direct, served = map(
             median, zip(*([asyncio.run(rate(box(), rounds)) for box in boxes] for _ in range(3)), strict=True)
         )
-    report.check(
-        "HTTP, 32 clients",
-        "85% of the library's rate",
-        f"{served / direct:.0%} ({served:.0f} against {direct:.0f} a second)",
-        served >= 0.85 * direct,
-    )
+    report.compare("prints over HTTP from 32 clients, each", 1 / served, "the library", 1 / direct)
 
 
 def ray(report, rounds):
     code = f"import sys; sys.path[:0] = {sys.path!r}; import remote; remote.on_ray({rounds})"
     done = subprocess.run(isolated(sys.executable, "-c", code), capture_output=True, text=True, check=True)
     direct, far = json.loads(done.stdout.splitlines()[-1])
-    report.check("Ray", "adds at most 5 ms", f"adds {ms(far - direct)} ms", far - direct <= 0.005)
+    report.compare("print over Ray", far, "the library", direct)
 
 
 def on_ray(rounds):

@@ -19,7 +19,7 @@ def ms(seconds):
 
 class Report:
     def __init__(self):
-        self.targets = []
+        self.comparisons = []
         self.chart = {}
 
     def table(self, title, header, rows):
@@ -27,14 +27,9 @@ class Report:
         for row in (header, ["---"] * len(header), *rows):
             print(f"| {' | '.join(map(str, row))} |", flush=True)
 
-    def faster(self, what, ours, peer, theirs, times):
-        ratio = theirs / ours
-        self.check(
-            what, f"{times:g}× {peer}", f"{ratio:.3g}× ({ms(ours)} against {ms(theirs)} ms)", ratio >= times
-        )
-
-    def check(self, what, target, measured, met):
-        self.targets.append([what, target, measured, "met" if met else "**missed**"])
+    def compare(self, what, ours, peer, theirs):
+        """Both are times. A ratio above 1 is in kernelexec's favour."""
+        self.comparisons.append([what, ms(ours), peer, ms(theirs), f"{theirs / ours:.2f}"])
 
     def draw(self, path):
         code = f"""

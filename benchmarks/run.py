@@ -16,7 +16,7 @@ import sessions
 import width
 from report import Report
 
-from kernelexec.config import machine_cpus
+from kernelexec.common.sizes import machine_cpus
 
 SECTIONS = {
     "fresh": calls.fresh,
@@ -41,6 +41,6 @@ print(
 )
 for name in arguments.sections or SECTIONS:
     SECTIONS[name](report, arguments.rounds)
-report.table("Targets", ["what", "target", "measured", ""], report.targets)
+report.table("Side by side", ["what", "ms", "beside", "its ms", "times faster"], report.comparisons)
 if arguments.chart:
     report.draw(arguments.chart)

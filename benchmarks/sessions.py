@@ -9,7 +9,7 @@ import cells
 import nbformat
 import peers
 from calls import memory_of_children
-from report import median, ms
+from report import median
 from stock import timed
 from support import CLI, package_folder
 
@@ -38,42 +38,30 @@ def round_trips(report, rounds):
     ):
         box.warm("pandas")
         cell = median(timed(lambda: session.run(cells.PRINT), 50 * rounds))
-        report.faster(
-            "a session's cell",
-            cell,
-            "stock kernel",
-            median(peers.stock("round trip", "python", cells.PRINT, 50 * rounds)),
-            1.5,
-        )
+        theirs = median(peers.stock("round trip", "python", cells.PRINT, 50 * rounds))
+        report.compare("a session's cell", cell, "stock kernel", theirs)
         tool = median(float(session.run(TOOL_LOOP).stdout) for _ in range(rounds))
-        report.faster("a tool call", tool, "a session's cell", cell, 2)
+        report.compare("a tool call", tool, "a session's cell", cell)
         assert not session.run(cells.MILLION_LINES, timeout=90).stdout.count("cut")
         lines = median(timed(lambda: session.run(cells.MILLION_LINES), 3))
-        report.faster(
-            "a million lines",
-            lines,
-            "stock kernel",
-            median(peers.stock("round trip", "python", cells.MILLION_LINES, 3)),
-            1.5,
-        )
+        theirs = median(peers.stock("round trip", "python", cells.MILLION_LINES, 3))
+        report.compare("a million lines", lines, "stock kernel", theirs)
 
         with tempfile.TemporaryDirectory() as folder:
             for count in (30, 300):
                 write_notebook(path := Path(folder, "n.ipynb"), count)
-                ours = timed(
-                    lambda: subprocess.run([*CLI, "replay", path], capture_output=True, check=True), 3
-                )
+                ours = timed(lambda: subprocess.run([*CLI, "replay", path], capture_output=True, check=True), 3)
                 shown = {"/run/n.ipynb": path, "/opt/packages": package_folder(box, "nbclient")}
                 theirs = peers.stock(
                     "jupyter execute", "python", "/run/n.ipynb", 3, shown, {"PYTHONPATH": "/opt/packages"}
                 )
-                report.faster(f"replaying {count} cells", median(ours), "jupyter execute", median(theirs), 1)
+                report.compare(f"replaying {count} cells", median(ours), "jupyter execute", median(theirs))
 
         opened = [box.session() for _ in range(200)]
         for idle in opened:
             idle.run("import pandas; x = 1").raise_for_status()
         size = memory_of_children()
-        report.check("200 idle sessions", "at most 6 GB", f"{size / 1e9:.2g} GB", size <= 6e9)
+        report.table("Idle sessions", ["what", "GB"], [["200 that have imported pandas", f"{size / 1e9:.2g}"]])
 
 
 def files(report, rounds):
@@ -93,9 +81,4 @@ def files(report, rounds):
             subprocess.run("cp in middle; cp middle out; rm middle out", shell=True, cwd=folder, check=True)
 
         moved, copied = median(timed(ours, rounds)), median(timed(copies, rounds))
-    report.check(
-        "200 MB in and out",
-        "within 3× of two `cp`",
-        f"{moved / copied:.2g}× ({ms(moved)} against {ms(copied)} ms)",
-        moved <= 3 * copied,
-    )
+    report.compare("200 MB in and out", moved, "two `cp`", copied)

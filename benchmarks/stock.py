@@ -57,9 +57,7 @@ def main(peer, language, code, rounds):
     if peer == "kernel":
         return timed(lambda: fresh_kernel(language, code), rounds)
     if peer == "jupyter execute":
-        return timed(
-            lambda: run([sys.executable, "-c", "from nbclient.cli import main; main()", code]), rounds
-        )
+        return timed(lambda: run([sys.executable, "-c", "from nbclient.cli import main; main()", code]), rounds)
     manager, client = start(language)
     try:
         if peer == "memory":
