@@ -47,9 +47,7 @@ def cluster():
         )
         sizes = ["--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
         command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", *role, *sizes]
-        nodes.append(
-            node := subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        )
+        nodes.append(node := subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         assert any("--block" in line for line in node.stdout), "Ray did not start"
         return node
 

@@ -76,8 +76,7 @@ def test_what_a_script_sets_up_for_itself_lasts_one_cell(box, cell, stdout, code
             result = session.run(cell)
             assert (result.stdout, result.exit_code) == (stdout, code)
         assert (
-            session.run("false; for word in $(echo a b) $# $kept; do echo $word; done; exit").output
-            == "a\nb\n0\n1\n"
+            session.run("false; for word in $(echo a b) $# $kept; do echo $word; done; exit").output == "a\nb\n0\n1\n"
         )
 
 

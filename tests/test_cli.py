@@ -91,11 +91,7 @@ def test_ctrl_c_kills_the_cell_and_a_run_pays_for_one_sandbox_and_no_preload():
     ) as run:
         assert run.stdout.readline() == "False\n"
         assert (
-            sum(
-                child.cmdline()[1:2] == ["--norc"]
-                for child in psutil.Process(run.pid).children(recursive=True)
-            )
-            == 1
+            sum(child.cmdline()[1:2] == ["--norc"] for child in psutil.Process(run.pid).children(recursive=True)) == 1
         )
         run.send_signal(signal.SIGINT)
         assert (run.wait(10), run.stderr.read()) == (130, "")

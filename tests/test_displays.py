@@ -65,9 +65,7 @@ def test_embedded_media_become_attachments(box, code, mime_type, start):
     assert not BASE64.search(result.output)
 
 
-ALTAIR = (
-    "import altair as alt; chart = alt.Chart(alt.Data(values=[{'n': 4711}])).mark_bar().encode(x='n:Q')\n"
-)
+ALTAIR = "import altair as alt; chart = alt.Chart(alt.Data(values=[{'n': 4711}])).mark_bar().encode(x='n:Q')\n"
 BOKEH = "from bokeh.plotting import figure, output_notebook, show; chart = figure(); chart.line([1, 2], [4711, 3])\n"
 
 

@@ -19,9 +19,7 @@ def blocks(page, *kinds):
     return re.findall(rf"(?ms)^```({'|'.join(kinds)})\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, server, tmp_path):
     env = os.environ | {
         "KERNELEXEC_TOKEN": server.token,
@@ -29,18 +27,14 @@ def test_the_code_on_a_page_runs(page, server, tmp_path):
     }
     for kind, command in (("python", [sys.executable, "-c"]), ("sh", ["bash", "-ec"])):
         # The commands that install, test and benchmark are run by .ci/run, or by hand.
-        code = "\n".join(
-            text for _, text in blocks(page, kind) if not re.search(r"pip install|benchmarks/", text)
-        )
+        code = "\n".join(text for _, text in blocks(page, kind) if not re.search(r"pip install|benchmarks/", text))
         code = code.replace("http://127.0.0.1:8000", server.url)
         done = subprocess.run([*command, code], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
 
 
 def test_the_first_example_prints_and_plots(box, tmp_path):
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples/hello.py"], cwd=tmp_path, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, ROOT / "examples/hello.py"], cwd=tmp_path, capture_output=True, text=True)
     assert "The sum of the squares is 285" in done.stdout
     assert (tmp_path / "kernelexec-output/figure-1.png").read_bytes().startswith(PNG)
 

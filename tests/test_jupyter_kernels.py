@@ -24,9 +24,7 @@ class TestPython(jupyter_kernel_test.KernelTests):
     code_generate_error = "1 / 0"
     completion_samples = ({"text": "zi", "matches": {"zip"}},)
     code_execute_result = ({"code": "6 * 7", "result": "42"},)
-    code_display_data = (
-        {"code": "from IPython.display import HTML; display(HTML('<b>x</b>'))", "mime": "text/html"},
-    )
+    code_display_data = ({"code": "from IPython.display import HTML; display(HTML('<b>x</b>'))", "mime": "text/html"},)
     code_clear_output = "from IPython.display import clear_output; clear_output()"
 
 

@@ -100,14 +100,14 @@ def test_a_mixed_notebook_keeps_state_errors_and_tool_results_in_stock_jupyter(b
 def test_a_result_saves_its_record_and_no_value_of_env(box, tmp_path):
     code = "import os; print(os.environ['KEY']); await echo(text=os.environ['KEY']); raise KeyError(os.environ['KEY'])"
     result = box.run(
-        code, env={"KEY": "hunter2-secret"}, tools={"echo": lambda text: text}, packages=["tabulate==0.9.0"]
+        code, env={"KEY": "hunter2-secret"}, tools={"echo": lambda text: text}, packages=["sqlparse==0.5.1"]
     )
     path = result.save_notebook(tmp_path / "one.ipynb", note="*Why*")
     assert "hunter2" not in path.read_text()
     notebook = nbformat.read(path, 4)
     nbformat.validate(notebook)
     record, cell = notebook.metadata.kernelexec, notebook.cells[-1]
-    assert (record.env, record.packages, record.image[:9]) == (["KEY"], ["tabulate==0.9.0"], "standard-")
+    assert (record.env, record.packages, record.image[:9]) == (["KEY"], ["sqlparse==0.5.1"], "standard-")
     assert (printed(cell), cell.metadata.kernelexec.tool_calls[0]["result"]) == ("[env:KEY]", "[env:KEY]")
     assert cell.metadata.kernelexec.duration_ms == result.duration_ms
 
@@ -166,9 +166,7 @@ def test_replay_writes_a_copy_stops_at_an_error_and_leaves_the_input(tmp_path):
 
 def test_check_shows_what_differs(tmp_path):
     cell = new_code_cell("cat('same\\nnew\\n')", outputs=[new_output("stream", text="same\nold\n")])
-    done = cli(
-        "replay", write(tmp_path / "n.ipynb", cell, kernelspec={"name": "ir", "display_name": "R"}), "--check"
-    )
+    done = cli("replay", write(tmp_path / "n.ipynb", cell, kernelspec={"name": "ir", "display_name": "R"}), "--check")
     assert (done.returncode, done.stdout.splitlines()[-3:]) == (1, [" same", "-old", "+new"])
     assert os.listdir(tmp_path) == ["n.ipynb"]
 
@@ -179,9 +177,7 @@ def test_a_notebook_from_a_stock_kernel_passes_the_check(stock_jupyter, tmp_path
         "object()",
         "import matplotlib.pyplot as plt; plt.plot([1]); plt.show()",
     ]
-    nbformat.write(
-        stock_jupyter(write(tmp_path / "n.ipynb", *map(new_code_cell, codes))), tmp_path / "n.ipynb"
-    )
+    nbformat.write(stock_jupyter(write(tmp_path / "n.ipynb", *map(new_code_cell, codes))), tmp_path / "n.ipynb")
     done = cli("replay", tmp_path / "n.ipynb", "--check")
     assert done.returncode == 0, done.stdout
 
@@ -248,7 +244,5 @@ def test_check_follows_updates_from_later_cells_and_sees_changed_hex(tmp_path):
         "h = display('a', display_id=True)", outputs=[new_output("display_data", {"text/plain": "'b'"})]
     )
     changed = new_code_cell("print(hex(2**40))", outputs=[new_output("stream", text="0x20000000000\n")])
-    done = cli(
-        "replay", write(tmp_path / "n.ipynb", first, new_code_cell("h.update('b')"), changed), "--check"
-    )
+    done = cli("replay", write(tmp_path / "n.ipynb", first, new_code_cell("h.update('b')"), changed), "--check")
     assert [line for line in done.stdout.splitlines() if "differs" in line] == ["Cell 3 differs:"]

@@ -20,18 +20,14 @@ FILES = [
 ]
 
 
-@pytest.mark.skipif(
-    os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, and setpriv from util-linux"
-)
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, and setpriv from util-linux")
 def test_the_sandbox_works_for_an_ordinary_user(box):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
         os.chown(home, USER, USER)
         # Python or the checkout may be in a folder that is closed to others. In a mount namespace, an open
         # folder takes its place, with the same contents.
         needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT)]
-        closed = {
-            folder for path in needed for folder in (path, *path.parents) if not folder.stat().st_mode & 0o001
-        }
+        closed = {folder for path in needed for folder in (path, *path.parents) if not folder.stat().st_mode & 0o001}
         script = ["set -e"]
         for number, folder in enumerate(sorted(closed)):
             script += [
@@ -39,9 +35,9 @@ def test_the_sandbox_works_for_an_ordinary_user(box):
                 f"mount --rbind '{folder}' {home}/{number}",
                 f"mount -t tmpfs -o mode=755 tmpfs '{folder}'",
             ]
-            for name in {
-                path.relative_to(folder).parts[0] for path in needed if folder in path.parents
-            } or os.listdir(folder):
+            for name in {path.relative_to(folder).parts[0] for path in needed if folder in path.parents} or os.listdir(
+                folder
+            ):
                 script += [
                     f"{'mkdir' if (folder / name).is_dir() else 'touch'} '{folder}/{name}'",
                     f"mount --rbind '{home}/{number}/{name}' '{folder}/{name}'",
@@ -61,9 +57,7 @@ def test_the_sandbox_works_for_an_ordinary_user(box):
             f"--basetemp={home}/tmp",
             *tests,
         ]
-        env = {
-            name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "KERNELEXEC_"))
-        }
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "KERNELEXEC_"))}
         done = subprocess.run(
             ["unshare", "-m", "sh", "-c", "\n".join(script), "-", *command],
             cwd=home,

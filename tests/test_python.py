@@ -5,7 +5,7 @@ import io
 import pytest
 from PIL import Image
 
-from kernelexec.names import cell_file_name
+from kernelexec.common.names import cell_file_name
 
 PLOT = "import matplotlib.pyplot as plt\n"
 
@@ -44,8 +44,7 @@ def test_notebook_features_work(box, code, output):
 
 def test_the_kernel_is_a_real_ipykernel(box):
     assert (
-        box.run("import ipykernel.ipkernel as k; isinstance(get_ipython().kernel, k.IPythonKernel)").output
-        == "True\n"
+        box.run("import ipykernel.ipkernel as k; isinstance(get_ipython().kernel, k.IPythonKernel)").output == "True\n"
     )
 
 
@@ -83,8 +82,7 @@ def test_thousands_of_displays_all_arrive_in_order(box):
 
 def test_a_display_just_before_a_crash_is_kept(box):
     assert (
-        box.run("import os; display('x' * 500_000); os._exit(1)").outputs[0]["data"]["text/plain"].count("x")
-        == 500_000
+        box.run("import os; display('x' * 500_000); os._exit(1)").outputs[0]["data"]["text/plain"].count("x") == 500_000
     )
 
 
@@ -139,14 +137,7 @@ def test_each_picture_comes_once(box, code, names):
 
 def test_a_backend_chosen_before_pyplot_is_loaded_works(box):
     with type(box)(spares=0) as cold:
-        assert (
-            len(
-                cold.run(
-                    f"import matplotlib; matplotlib.use('QtAgg')\n{PLOT}plt.plot([1]); plt.show()"
-                ).images
-            )
-            == 1
-        )
+        assert len(cold.run(f"import matplotlib; matplotlib.use('QtAgg')\n{PLOT}plt.plot([1]); plt.show()").images) == 1
 
 
 def test_any_named_font_draws_cjk_without_a_warning(box):
@@ -176,9 +167,7 @@ def test_the_deadline_covers_exit_handlers_and_threads(box):
 
 def test_a_variable_that_python_reads_at_its_start_takes_effect(box):
     hashes = {box.run("print(hash('a'))", env={"PYTHONHASHSEED": "1"}).stdout for _ in range(2)}
-    assert hashes == {
-        box.run("python -c \"print(hash('a'))\"", language="bash", env={"PYTHONHASHSEED": "1"}).stdout
-    }
+    assert hashes == {box.run("python -c \"print(hash('a'))\"", language="bash", env={"PYTHONHASHSEED": "1"}).stdout}
 
 
 def test_a_session_recovers_its_closed_streams_and_keeps_its_loop(box):
@@ -204,8 +193,7 @@ def test_a_redirection_lasts_one_cell(box, cell):
     with box.session() as session:
         for _ in range(3):
             assert (
-                session.run(f"import io, os, sys; print('seen', repr(sys.stdin.read())); {cell};").output
-                == "seen ''\n"
+                session.run(f"import io, os, sys; print('seen', repr(sys.stdin.read())); {cell};").output == "seen ''\n"
             )
 
 
@@ -266,7 +254,5 @@ def test_every_tqdm_bar_is_a_plain_one(box, module):
 
 def test_a_figure_that_is_open_at_the_deadline_is_kept(box):
     box.warm(PLOT)
-    result = box.run(
-        PLOT + "plt.figure(figsize=(1, 1)).text(0, 0, 'a'); import time; time.sleep(60)", timeout=0.5
-    )
+    result = box.run(PLOT + "plt.figure(figsize=(1, 1)).text(0, 0, 'a'); import time; time.sleep(60)", timeout=0.5)
     assert (result.status, len(result.images)) == ("timeout", 1)

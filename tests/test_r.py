@@ -154,9 +154,7 @@ def test_a_later_cell_can_add_to_the_last_plot_or_start_afresh(box, cells, as_on
     with box.session(language="r") as session:
         *_, last = [session.run(cell) for cell in cells]
         assert session.run("1; graphics.off()").images == []
-    assert list(map(pixels, last.images)) == list(map(pixels, box.run(as_one_cell, language="r").images)), (
-        last.output
-    )
+    assert list(map(pixels, last.images)) == list(map(pixels, box.run(as_one_cell, language="r").images)), last.output
 
 
 def test_dev_new_sets_the_size_of_its_pages(box):

@@ -36,9 +36,7 @@ def story():
         start_node()
         with connect(ADDRESS, concurrency=2, min_timeout=0.5) as box:
             heard = []
-            result = box.run(
-                "cat f; sleep 9", language="bash", files={"f": b"in\n"}, timeout=1, on_output=heard.append
-            )
+            result = box.run("cat f; sleep 9", language="bash", files={"f": b"in\n"}, timeout=1, on_output=heard.append)
             assert (result.status, heard[0]) == ("timeout", "in\n")
             with pytest.raises(kernelexec.InputError, match="tools="):
                 box.run("", tools={"f": lambda: 1})
@@ -51,6 +49,7 @@ def story():
             sessions = {node_of(session.run("x = 7")): session for session in (box.session(), box.session())}
             kept, (lost,) = sessions.pop(head), sessions.values()
             kept.upload({"a": b"1"})
+            assert kept.run("echo 'echo ran' > p; chmod +x p", language="bash").attachments[0].executable
             assert (kept.download("a"), {node_of(lost.run("x")) for _ in range(4)} & {head}) == (b"1", set())
 
             with ThreadPoolExecutor() as pool:

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import CASES, ROOT, run_in_image
 
-from kernelexec.names import cell_file_name
+from kernelexec.common.names import cell_file_name
 
 PROGRAMS = {"python": ("python", ".py"), "r": ("Rscript", ".R"), "bash": ("bash", ".sh")}
 
@@ -37,7 +37,7 @@ def printed(result):
     return "".join(o["text"] if "text" in o else o["data"]["text/plain"] + "\n" for o in shown)
 
 
-@pytest.mark.parametrize(("language", "code", "files"), scripts())
+@pytest.mark.parametrize(("language", "code", "files"), list(scripts()))
 def test_a_cell_does_what_the_script_does(box, tmp_path, language, code, files):
     program, suffix = PROGRAMS[language]
     script = cell_file_name(code, 1, suffix)
@@ -50,13 +50,9 @@ def test_a_cell_does_what_the_script_does(box, tmp_path, language, code, files):
     result = box.run(code, language=language, files=files)
 
     assert (printed(result), result.exit_code) == (plain.stdout, plain.returncode), result.output
-    left = {
-        str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
-    }
+    left = {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     # What a script draws on R's default device goes to a PDF.
     written = {name: data for name, data in left.items() if given.get(name) != data and name != "Rplots.pdf"}
-    assert {
-        a.name: a.data for a in result.attachments if not a.name.startswith(("figure-", "tmp/"))
-    } == written
+    assert {a.name: a.data for a in result.attachments if not a.name.startswith(("figure-", "tmp/"))} == written
     if plain.returncode == 0 and not plain.stderr:
         assert result.stderr == ""

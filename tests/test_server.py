@@ -20,9 +20,7 @@ import kernelexec
 
 
 def client_of(server, token=None):
-    return httpx.Client(
-        base_url=server.url, headers={"Authorization": f"Bearer {token or server.token}"}, timeout=60
-    )
+    return httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {token or server.token}"}, timeout=60)
 
 
 @pytest.fixture
@@ -51,7 +49,7 @@ def strict(box):
         "--allow-host",
         "a.test",
         "--allow-package",
-        "tabulate",
+        "sqlparse",
         "--env",
         "KEY=hunter2",
         "--tool",
@@ -89,8 +87,7 @@ def test_it_binds_loopback_and_everything_but_health_wants_the_token(server):
     with client_of(server, "wrong") as stranger:
         assert stranger.get("/health").json() == {"status": "ok"}
         assert {
-            stranger.post(path).status_code
-            for path in ("/v1/run", "/v1/sessions", "/mcp", "/metrics", "/openapi.json")
+            stranger.post(path).status_code for path in ("/v1/run", "/v1/sessions", "/mcp", "/metrics", "/openapi.json")
         } == {401}
     with (
         kernelexec.connect(server.url, token="wrong") as box,
@@ -121,12 +118,12 @@ def test_a_request_cannot_loosen_the_settings(strict, asked):
 
 
 def test_a_request_can_tighten_them_and_use_what_is_offered(strict):
-    code = "import os, tabulate; print(await dedent(text=' a'), 'http_proxy' in os.environ, os.environ['A'])"
+    code = "import os, sqlparse; print(await dedent(text=' a'), 'http_proxy' in os.environ, os.environ['A'])"
     asked = {
         "timeout": 10,
         "memory": "256MiB",
         "allow_hosts": [],
-        "packages": ["tabulate==0.9.0"],
+        "packages": ["sqlparse==0.5.1"],
         "env": {"A": "b"},
     }
     assert strict.post("/v1/run", json={"code": code, **asked}).json()["output"] == "a False b\n"
@@ -142,9 +139,7 @@ def test_bad_input_gets_its_cause(strict):
     ):
         response = strict.post("/v1/run", json=body)
         assert (response.status_code, says in response.json()["error"]["message"]) == (422, True)
-    assert (
-        strict.post("/v1/run", content=b"{", headers={"Content-Type": "application/json"}).status_code == 422
-    )
+    assert strict.post("/v1/run", content=b"{", headers={"Content-Type": "application/json"}).status_code == 422
     assert strict.post("/v1/run", json={"code": "#" * 200_000}).status_code == 413
     assert (
         strict.post(
@@ -164,19 +159,12 @@ def test_ten_times_the_capacity_gives_only_right_results_and_429s(strict):
         )
     assert {response.status_code for response in responses} == {200, 429}
     for n, response in enumerate(responses):
-        assert (
-            response.json()["output"] == f"{n}\n"
-            if response.is_success
-            else response.headers["Retry-After"] == "1"
-        )
+        assert response.json()["output"] == f"{n}\n" if response.is_success else response.headers["Retry-After"] == "1"
 
 
 def test_an_idle_session_expires_and_says_so_and_a_busy_one_does_not(strict):
     path = f"/v1/sessions/{strict.post('/v1/sessions').json()['id']}"
-    assert (
-        strict.post(f"{path}/run", json={"code": "import time; time.sleep(1.5)"}).json()["details"]["status"]
-        == "ok"
-    )
+    assert strict.post(f"{path}/run", json={"code": "import time; time.sleep(1.5)"}).json()["details"]["status"] == "ok"
     time.sleep(1.5)
     gone = strict.post(f"{path}/run", json={"code": "1"})
     assert (gone.status_code, "expired" in gone.text) == (410, True)
@@ -278,7 +266,4 @@ def test_schemathesis_finds_nothing(box, tmp_path):
 def test_a_clients_notebook_leaves_out_the_servers_variables(strict, tmp_path):
     with kernelexec.connect(str(strict.base_url), token=strict.headers["Authorization"].split()[1]) as box:
         assert "hunter2" not in str(box.run("1").secrets)
-        assert (
-            "hunter2"
-            not in box.run("import os; os.environ['KEY']").save_notebook(tmp_path / "n.ipynb").read_text()
-        )
+        assert "hunter2" not in box.run("import os; os.environ['KEY']").save_notebook(tmp_path / "n.ipynb").read_text()

@@ -63,7 +63,7 @@ CELLS = {
         {},
     ),
     "threads from a variable": (
-        "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; import numpy, threadpoolctl as t; print(t.threadpool_info()[0]['num_threads'])",
+        "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; import numpy, threadpoolctl as t; print({pool['num_threads'] for pool in t.threadpool_info() if pool['user_api'] == 'blas'})",
         {},
     ),
     "a library's variables": (
@@ -131,7 +131,9 @@ def test_an_import_brings_the_same_modules_whether_or_not_they_were_preloaded(bo
     box.warm(code)
     warm, cold = (set(interpreter.run(code).stdout.split()) for interpreter in (box, cold_box))
     assert module in warm
-    assert warm ^ cold == set()
+    assert warm - cold == set()
+    # A module that is loaded on the first use of another is put down to whichever library made that use.
+    assert cold - warm <= {"_cyutility", "_sysconfigdata__linux_x86_64-linux-gnu", "concurrent.futures.thread"}
 
 
 def test_uploading_a_file_named_like_every_standard_module_does_not_break_the_kernel(box):
