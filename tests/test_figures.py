@@ -22,6 +22,11 @@ def colours(picture):
         "plt.legend(); plt.xticks(rotation=45)",
         "plt.gca().set_title('Harvest'); plt.gcf().set_size_inches(3, 2)",
         "plt.figure(1); plt.yscale('log')",
+        "plt.ylim(0, plt.ylim()[1] * 1.2); plt.xlim(*plt.gca().get_xlim()[::-1])",
+        "plt.setp(plt.xticks()[1], rotation=30); plt.setp(plt.gca().get_yticklabels(), color='blue')",
+        "plt.gcf().axes[0].set_title('Harvest')",
+        "import seaborn; seaborn.despine()",
+        "axes = plt.gca(); axes.spines[['top', 'right']].set_visible(False); axes.yaxis.set_major_formatter('{x} t')",
         "plt.title('first'); plt.savefig('/dev/null', format='png'); plt.ylabel('second')",
     ],
 )
@@ -38,6 +43,8 @@ def test_saving_after_show_writes_the_scripts_file(box, tmp_path, change):
     "plot",
     [
         "plt.plot([1, 2])",
+        "plt.hlines([10, 20], [0, 1], [5, 6]); plt.title('Next')",
+        "plt.bar(['a'], [1]); plt.ylim(0, plt.ylim()[1] * 2)",
         "plt.title('Next'); plt.set_cmap('gray'); plt.plot([1, 2])",
         "axes = plt.gca(); axes.set_title('Next'); axes.scatter([1], [2])",
         "import seaborn; seaborn.barplot(x=['a'], y=[1])",
@@ -52,6 +59,16 @@ def test_the_next_plot_after_show_is_a_new_figure(box, plot):
     first, second = box.run(SHOWN + ending).raise_for_status().images
     assert (255, 0, 0) in colours(first)
     assert (255, 0, 0) not in colours(second)
+
+
+def test_a_named_figure_can_be_saved_after_show(box):
+    code = SHOWN.replace("plt.bar", "plt.figure('loss'); plt.bar") + "plt.figure('loss'); plt.savefig('a.png')"
+    assert (255, 0, 0) in colours(box.run(code).images[-1])
+
+
+def test_a_figure_that_was_changed_and_saved_is_shown_again(box):
+    result = box.run(f"{SHOWN}plt.text(0, 1, 'note'); plt.savefig('a.png'); plt.show()")
+    assert result.output == "[image: figure-1.png]\n[image: a.png]\n"
 
 
 def test_a_figure_from_an_earlier_cell_can_be_saved(box):

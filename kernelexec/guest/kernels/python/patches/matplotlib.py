@@ -134,7 +134,8 @@ def _show(figure: Any, *_: Any, **__: Any) -> None:
 
 
 def _show_and_close_all(pyplot: Any, *, asked: bool) -> None:
-    figures = after_show.remember_open_figures(pyplot)
+    changed = after_show.take_changed_figures()
+    figures = (changed if asked else []) + after_show.remember_open_figures(pyplot)
     try:
         for figure in figures:
             if asked or not _picture(figure).in_memory:
@@ -176,6 +177,7 @@ def patch_figure(module: Any) -> None:
     module.Figure.savefig = savefig
     module.Figure.draw = draw
     module.Figure.show = _show
+    after_show.patch_figure(module)
     _shell().display_formatter.mimebundle_formatter.for_type(module.Figure, _bundle)
 
 

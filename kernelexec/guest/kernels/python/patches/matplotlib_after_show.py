@@ -5,24 +5,37 @@ changes made since.
 
 A title after `show()` may be for either figure, and only what follows tells which. So pyplot makes a new
 figure as it does in a notebook, and the changes to it are noted. If it is saved with nothing plotted
-on it, they are made again on the shown figure.
+on it, they are made again on the shown figure. A question about it, such as `plt.ylim()`, can only be
+about the shown figure, and is answered from there.
 """
 
 import contextlib
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 # Beside the setters, the methods of Figure and Axes that change a plot and do not make one.
 _CHANGES = frozenset({
     "annotate", "arrow", "autofmt_xdate", "autoscale", "axhline", "axhspan", "axis", "axline", "axvline",
-    "axvspan", "bar_label", "grid", "hlines", "invert_xaxis", "invert_yaxis", "legend", "locator_params",
+    "axvspan", "bar_label", "grid", "invert_xaxis", "invert_yaxis", "legend", "locator_params",
     "margins", "minorticks_off", "minorticks_on", "subplots_adjust", "suptitle", "supxlabel", "supylabel",
-    "text", "tick_params", "ticklabel_format", "tight_layout", "vlines",
+    "text", "tick_params", "ticklabel_format", "tight_layout",
 })  # fmt: skip
+# What these set is a step of some plot, or of a change that is noted as a whole.
+_PLOTTING_MODULES = (
+    "matplotlib.axes",
+    "matplotlib.axis",
+    "matplotlib.category",
+    "matplotlib.dates",
+    "matplotlib.scale",
+)
+_OWN_FOLDER = os.path.dirname(__file__)
 _shown: dict[Any, Any] = {}  # The figures that were closed last, by number, with the current one last.
+_changed_since_shown: list[Any] = []  # The next `show()` shows these again.
 _successors: dict[Any, "_Successor"] = {}  # By their figures.
 
 
@@ -35,8 +48,15 @@ def replace(module: Any, function: Callable[..., Any]) -> None:
     setattr(module, function.__name__, functools.wraps(getattr(module, function.__name__))(function))
 
 
-def _change_names(owner: Any) -> list[str]:
-    return [name for name in dir(type(owner)) if name == "set" or name.startswith("set_") or name in _CHANGES]
+def _hooked_names(owner: Any) -> list[str]:
+    return [name for name in dir(type(owner)) if name == "set" or name.startswith(("set_", "get_")) or name in _CHANGES]
+
+
+def _is_users_question(frame: FrameType) -> bool:
+    """Plotting asks about the axes too, and must hear of the new ones. pyplot's `xlim` and its like only pass on."""
+    if frame.f_globals.get("__name__") == "matplotlib.pyplot":
+        return frame.f_code.co_name in ("xlim", "ylim")
+    return "packages/" not in frame.f_code.co_filename and not frame.f_code.co_filename.startswith(_OWN_FOLDER)
 
 
 class _Hook:
@@ -52,7 +72,9 @@ class _Hook:
         return getattr(type(self._owner), self._name).__get__(self._owner)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._around(self._owner, self._name, self.__wrapped__, arguments, options)
+        if self._name.startswith("get_") and not _is_users_question(sys._getframe(1)):
+            return self.__wrapped__(*arguments, **options)
+        return self._around(self._name, self.__wrapped__, arguments, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner, self._name)
@@ -68,12 +90,12 @@ class _Successor:
         self._in_change = False
         self._hooked: list[Any] = []
         self._unplotted = self._artists()
-        self._hook(figure)
+        self._hook(figure, lambda: shown)
         figure.gca = _Hook(figure, "gca", self._around_gca)
         _successors[figure] = self
 
     def _artists(self) -> set[Any]:
-        return {child for parent in (self.figure, *self.figure.axes) for child in parent.get_children()}
+        return {child for parent in (self.figure, *self.figure.get_axes()) for child in parent.get_children()}
 
     @property
     def is_plotted_on(self) -> bool:
@@ -81,32 +103,49 @@ class _Successor:
             self.release()
         return self.figure not in _successors
 
-    def _hook(self, owner: Any) -> None:
+    def _hook(self, owner: Any, counterpart: Callable[[], Any]) -> None:
+        """`counterpart` gives the shown figure's object that `owner` stands for."""
         self._hooked.append(owner)
-        for name in _change_names(owner):
-            setattr(owner, name, _Hook(owner, name, self._around_method))
+        around = functools.partial(self._around_method, counterpart)
+        for name in _hooked_names(owner):
+            setattr(owner, name, _Hook(owner, name, around))
 
     def release(self) -> None:
         _successors.pop(self.figure, None)
         for owner in self._hooked:
-            for name in ("gca", *_change_names(owner)):
+            for name in ("gca", *_hooked_names(owner)):
                 vars(owner).pop(name, None)
         self._hooked.clear()
 
-    def _around_gca(self, _owner: Any, _name: str, gca: Any, arguments: Any, options: Any) -> Any:
-        makes_axes = not self.figure.axes and not self.is_plotted_on
+    def _around_gca(self, _name: str, gca: Any, arguments: Any, options: Any) -> Any:
+        makes_axes = not self.figure.get_axes() and not self.is_plotted_on
         axes = gca(*arguments, **options)
         if makes_axes:
-            self._hook(axes)
+            self._hook(axes, self.shown.gca)
+            self._hook(axes.xaxis, lambda: self.shown.gca().xaxis)
+            self._hook(axes.yaxis, lambda: self.shown.gca().yaxis)
+            for side, spine in axes.spines.items():
+                self._hook(spine, functools.partial(self._shown_spine, side))
             self._unplotted = self._artists()
         return axes
 
-    def _around_method(self, owner: Any, name: str, method: Any, arguments: Any, options: Any) -> Any:
-        def on_shown() -> None:
-            target = self.shown if owner is self.figure else self.shown.gca()
-            getattr(target, name)(*arguments, **options)
+    def _shown_spine(self, side: str) -> Any:
+        return self.shown.gca().spines[side]
 
-        return self.change(functools.partial(method, *arguments, **options), on_shown)
+    def _around_method(
+        self, counterpart: Callable[[], Any], name: str, method: Any, arguments: Any, options: Any
+    ) -> Any:
+        def on_shown() -> Any:
+            return getattr(counterpart(), name)(*arguments, **options)
+
+        if not name.startswith("get_"):
+            is_matplotlibs_own = sys._getframe(2).f_globals.get("__name__", "").startswith(_PLOTTING_MODULES)
+            call = functools.partial(method, *arguments, **options)
+            return call() if is_matplotlibs_own else self.change(call, on_shown)
+        if self.is_plotted_on:
+            return method(*arguments, **options)
+        self.catch_up()
+        return on_shown()
 
     def change(self, now: Callable[[], Any], on_shown: Callable[[], object]) -> Any:
         if self._in_change or self.is_plotted_on:
@@ -121,13 +160,20 @@ class _Successor:
         self._changes.append(on_shown)
         return value
 
+    def catch_up(self) -> None:
+        """Make the changes so far on the shown figure too."""
+        changes, self._changes = self._changes, []
+        if changes:
+            with _as_current(self.shown):
+                for change in changes:
+                    change()
+
     def hand_back(self) -> None:
         """Make the changes on the shown figure, and leave pyplot with no figure in its place."""
         _pyplot().close(self.figure)
-        changes, self._changes = self._changes, []
-        with _as_current(self.shown):
-            for change in changes:
-                change()
+        self.catch_up()
+        if self.shown.stale:
+            _changed_since_shown[:] = [self.shown]
 
 
 def _unplotted_successor(figure: Any) -> _Successor | None:
@@ -162,6 +208,25 @@ def remember_open_figures(pyplot: Any) -> list[Any]:
     return [_shown[number] for number in sorted(_shown)]
 
 
+def take_changed_figures() -> list[Any]:
+    figures = list(_changed_since_shown)
+    _changed_since_shown.clear()
+    return figures
+
+
+def patch_figure(module: Any) -> None:
+    own_axes = module.Figure.axes.fget
+
+    def axes(figure: Any) -> Any:
+        """For `plt.gcf().axes[0]`, and for seaborn's `despine`."""
+        found = own_axes(figure)
+        if found or figure not in _successors or sys._getframe(1).f_globals["__name__"].startswith("matplotlib"):
+            return found
+        return _successors[figure].shown.axes
+
+    module.Figure.axes = property(axes)
+
+
 def figure_to_save(figure: Any) -> Any:
     successor = _unplotted_successor(figure)
     if not successor:
@@ -181,10 +246,11 @@ def patch_pyplot(pyplot: Any) -> None:
 
     def figure(*arguments: Any, **options: Any) -> Any:
         number = arguments[0] if arguments else options.get("num")
-        reopens = isinstance(number, int) and number in _shown and not pyplot.fignum_exists(number)
+        named = [shown for key, shown in _shown.items() if number and number in (key, shown.get_label())]
+        reopens = named and not pyplot.fignum_exists(number)
         made = original_figure(*arguments, **options)
         if reopens:
-            _Successor(made, _shown[number])
+            _Successor(made, named[0])
         return made
 
     replace(pyplot, gcf)
@@ -202,6 +268,10 @@ def _note_as_one_change(pyplot: Any, original: Any) -> None:
     def function(*arguments: Any, **options: Any) -> Any:
         call = functools.partial(original, *arguments, **options)
         successor = _unplotted_successor(pyplot.gcf())
+        if successor and not arguments and not options:  # A question.
+            successor.catch_up()
+            with _as_current(successor.shown):
+                return call()
         return successor.change(call, call) if successor else call()
 
     setattr(pyplot, original.__name__, function)
