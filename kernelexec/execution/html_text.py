@@ -6,14 +6,15 @@ import html
 import re
 
 # Every branch matches to its end or to the end of the text, so nothing is ever scanned twice.
-_ATTRIBUTES = r"""(?:=\s*+"[^"]*+"?|=\s*+'[^']*+'?|[^>])*+"""
+_ATTRIBUTES = r"""(?:=\s*+"[^"]*+"?|=\s*+'[^']*+'?|[^<>])*+"""
 _MARKUP = re.compile(
     rf"<!--.*?(?:-->|\Z)|<[!?][^>]*+>?"
     rf"|<(script|style|title|svg|noscript|template)\b.*?(?:</\1\s*+>|\Z)"
-    rf"|<(?P<closes>/?)(?P<name>[a-z][\w:-]*+)(?P<attributes>{_ATTRIBUTES})>?",
+    rf"|<(?P<closes>/?)(?P<name>[a-z][\w:-]*+)(?P<attributes>{_ATTRIBUTES})(?P<end>>|\Z)?",
     re.DOTALL | re.IGNORECASE,
 )
 _ATTRIBUTE = re.compile(r"""([\w-]++)(?:\s*+=\s*+("[^"]*+"?|'[^']*+'?|\S*+))?""")
+_HIDDEN = re.compile(r"display\s*+:\s*+none")
 _BLOCKS = frozenset({
     "article", "blockquote", "caption", "dd", "details", "div", "dt", "figcaption", "footer", "h1", "h2", "h3",
     "h4", "h5", "h6", "header", "hr", "li", "p", "pre", "section", "summary", "table", "tr", "br",
@@ -32,7 +33,9 @@ def html_text(markup: str, most_tags: int) -> str:
             return f"{writer.text()}\n[The rest of this display is left out.]"
         writer.add_text(markup[position : found.start()])
         position = found.end()
-        if found["closes"]:
+        if found["name"] and found["end"] is None:  # A Styler does not escape a value such as "<LOD".
+            writer.add_text(found[0])
+        elif found["closes"]:
             writer.close(found["name"].lower())
         elif found["name"]:
             writer.open(found["name"].lower(), found["attributes"])
@@ -54,6 +57,8 @@ class _Writer:
         self._line: list[str] = []
         self._is_preformatted = False
         self._in_player = False  # Whose text is for browsers that cannot play it.
+        self._hidden_name = ""  # Of the element that a style hides, and how many of that name are open.
+        self._hidden_depth = 0
         self._link = ""
         self._row = 0
         self._column = 0  # The next free one. 0 outside a cell.
@@ -65,11 +70,16 @@ class _Writer:
         return "\n".join(self._lines)
 
     def add_text(self, text: str) -> None:
-        if text and not self._in_player:
+        if text and not self._in_player and not self._hidden_depth:
             self._line.append(html.unescape(text))
 
     def open(self, name: str, attribute_text: str) -> None:
-        if name in ("td", "th"):
+        if self._hidden_depth:
+            self._hidden_depth += name == self._hidden_name
+        elif name in ("span", "div") and _HIDDEN.search(_parse_attributes(attribute_text).get("style", "")):
+            self._hidden_name = name
+            self._hidden_depth = 1
+        elif name in ("td", "th"):
             self._open_cell(_parse_attributes(attribute_text) if "span" in attribute_text.lower() else {})
         elif name in ("img", "source", "embed", "iframe", *_PLAYERS):
             self._add_media(name, _parse_attributes(attribute_text))
@@ -84,7 +94,9 @@ class _Writer:
             self._line.append("^" if name == "sup" else "_")
 
     def close(self, name: str) -> None:
-        if name in _PLAYERS:
+        if self._hidden_depth:
+            self._hidden_depth -= name == self._hidden_name
+        elif name in _PLAYERS:
             self._in_player = False
         elif name == "a" and self._link and not self._link.startswith("#"):
             self._line.append(f" ({self._link})")

@@ -74,3 +74,14 @@ def test_embedded_data_comes_out_whole_and_never_as_text(data, encode):
     before, media, after = display_parts({"text/html": markup})
     assert isinstance(media, Media)
     assert (before, media.decode(), after) == ("before ", data, " after")
+
+
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        ("<tr><td><LOD</td><td>x<y</td><td>a<b and c</td></tr>", "<LOD | x<y | a<b and c"),
+        ('x<span style="display: none">9<span>9</span>9</span>y', "xy"),
+    ],
+)
+def test_unescaped_values_are_kept_and_hidden_ones_are_not(markup, text):
+    assert html_text(markup, 100) == text
