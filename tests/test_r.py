@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 from support import run_in_image
 
+import kernelexec
+
 CELLS = [
     "1 + 1",
     "c(a = 'x', b = '<y>')",
@@ -184,3 +186,13 @@ def test_advice_on_packages_comes_only_when_one_is_missing(box):
     assert "image spec" in box.run("library(nope)", language="r").output
     assert "image spec" in box.run("install.packages('nope')", language="r").output
     assert "image spec" not in box.run("stop('there is no package called x')", language="r").output
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_showing_a_value_does_not_change_how_later_ones_print(spares):
+    code = (
+        "options(repr.plot.width = 3); 1\nprint(structure(data.frame(a = 1), class = c('tbl_df', 'tbl', 'data.frame')))"
+    )
+    with kernelexec.Interpreter(spares=spares, language="r") as box:
+        result = box.run(f"{code}\n2; cat(getOption('repr.plot.width')); library(tibble); print(tibble(b = 2))")
+    assert result.stdout.startswith("  a\n1 1\n3# A tibble: 1 × 1\n")

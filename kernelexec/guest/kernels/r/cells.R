@@ -62,7 +62,7 @@ after_expression <- function() {
 # data.table looks for exactly this shape of call, to keep quiet after `:=`.
 print_call <- function() guarded(call_of(if (isS4(printing$x)) methods::show else print, quote(x)))
 
-forms_call <- function() guarded(call_of(function() printing$forms <- rich_forms(printing$x)))
+forms_call <- function() guarded(call_of(function() printing$forms <- unseen(rich_forms(printing$x))))
 
 warnings_call <- function() internal("printDeferredWarnings")
 
@@ -125,8 +125,7 @@ preload <- function(libraries) {
 
 rehearse <- function() {
   if (!"repr" %in% preloaded$hidden) return()
-  rich_forms(1.5)
-  hide_namespaces()
+  unseen(rich_forms(1.5))
 }
 
 enter <- function(seed) {

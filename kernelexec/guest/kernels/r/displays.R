@@ -29,7 +29,7 @@ display_bundle <- function(data, metadata = NULL) {
 view <- function(x, title) {
   table <- if (is.data.frame(x)) x else as.data.frame(x)
   text <- paste(utils::capture.output(print(table)), collapse = "\n")
-  display_bundle(c(list("text/plain" = text), rich_forms(table)))
+  display_bundle(c(list("text/plain" = text), unseen(rich_forms(table))))
 }
 
 print_widget <- function(x, ...) {

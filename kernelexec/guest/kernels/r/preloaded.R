@@ -54,14 +54,23 @@ record_loading <- function(work) {
   })
 }
 
-hide_namespaces <- function() {
-  for (name in setdiff(names(preloaded$records), preloaded$hidden)) {
+hide_namespaces <- function(which = setdiff(names(preloaded$records), preloaded$hidden), keep = character()) {
+  for (name in which) {
     record <- preloaded$records[[name]]
     for (table in names(record$methods)) rm(list = names(record$methods[[table]]), envir = method_table(table))
-    options(lapply(record$options, function(value) NULL))
+    options(lapply(record$options[!names(record$options) %in% keep], function(value) NULL))
     .Internal(unregisterNamespace(name))
   }
-  preloaded$hidden <- names(preloaded$records)
+  preloaded$hidden <- union(preloaded$hidden, which)
+}
+
+# For the kernel's own use of repr. It brings pillar, whose methods would change how the cell's tibbles print.
+unseen <- function(work) {
+  if (!length(preloaded$records) && !isNamespaceLoaded("repr")) preload_hidden(function() loadNamespace("repr"))
+  hidden <- preloaded$hidden
+  own_options <- names(.Options)
+  on.exit(hide_namespaces(setdiff(hidden, preloaded$hidden), keep = own_options))
+  work
 }
 
 reveal_namespace <- function(package) {
