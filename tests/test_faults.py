@@ -39,6 +39,12 @@ def cgroups_of(pid):
     return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if f"kernelexec-{pid}-" in folder]
 
 
+def own_mounts():
+    """Less those of the engines, for other tests' containers."""
+    lines = Path("/proc/mounts").read_text().splitlines()
+    return [line for line in lines if not any(word in line for word in ("/engines.", "docker", "containers", "netns"))]
+
+
 @pytest.mark.parametrize("runtime", ["bubblewrap", pytest.param("docker", marks=pytest.mark.alone)])
 @pytest.mark.parametrize("delay", [0.01, 0.03, 0.06, 0.15, 0.3, 0.5, None])
 def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
@@ -53,7 +59,7 @@ def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
             return {c["Id"] for c in find_engine("docker").api.containers(all=True)}
     else:
         containers = set
-    before, mounts = containers(), Path("/proc/mounts").read_text()
+    before, mounts = containers(), own_mounts()
     with subprocess.Popen(
         [sys.executable, "-c", HOST, runtime],
         stdout=subprocess.PIPE,
@@ -66,7 +72,7 @@ def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
         host.kill()
     assert eventually(lambda: not alive(tree) and not processes_with("63.25"), 30)
     assert eventually(lambda: not cgroups_of(host.pid) and not list(tmp_path.iterdir()) and containers() <= before)
-    assert runtime == "docker" or Path("/proc/mounts").read_text() == mounts
+    assert runtime == "docker" or own_mounts() == mounts
 
 
 @contextlib.contextmanager

@@ -39,8 +39,8 @@ class Stamp(NamedTuple):
 
 @contextlib.contextmanager
 def _opened(parent: int, name: str, *, is_folder: bool) -> Iterator[int]:
-    # Without O_NONBLOCK, a FIFO or a lease would hold the reader up.
-    flags = os.O_RDONLY | os.O_NONBLOCK | (os.O_DIRECTORY if is_folder else 0)
+    # Without O_NONBLOCK, a FIFO or a lease would hold the reader up. With O_DIRECTORY, gVisor follows a link.
+    flags = os.O_RDONLY | os.O_NONBLOCK
     needed = stat.S_IRUSR | (stat.S_IXUSR if is_folder else 0)
     with contextlib.ExitStack() as undo:
         try:

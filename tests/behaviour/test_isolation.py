@@ -93,8 +93,8 @@ def test_signalling_everything_harms_no_other_call(box, target):
     with box.session() as neighbour:
         neighbour.run("x = 1")
         everyone = f"""
-import contextlib, os, signal
-print('began')
+import contextlib, os, signal, time
+print('began'); time.sleep(0.3)  # In a container, pid 1 has to pass that on first.
 for number in signal.valid_signals():
     os.kill(1, number)
 with contextlib.suppress(ProcessLookupError):
