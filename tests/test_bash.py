@@ -85,3 +85,11 @@ def test_aliases_outlast_the_shell_and_cannot_break_it(box):
         session.run("alias echo='echo said' set=false\nf() { echo 1; }\nexit")
         for _ in range(2):
             assert session.run("f; echo 2; exit").output == "said 1\nsaid 2\n"
+
+
+def test_hiding_the_cells_file_leaves_no_trace(box):
+    result = box.run("f() { echo $LINENO; }\n(f; false) || echo $? $LINENO; set -x; :", language="bash")
+    assert (result.stdout, result.stderr) == ("1\n1 2\n", "+ :\n")
+    with box.session(language="bash") as session:
+        cells = ("# nothing", "(echo a)", "f() { :; }", "f; echo $LINENO; trap -p DEBUG")
+        assert [session.run(cell).output for cell in cells] == ["", "a\n", "", "1\n"]

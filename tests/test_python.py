@@ -256,3 +256,16 @@ def test_a_figure_that_is_open_at_the_deadline_is_kept(box):
     box.warm(PLOT)
     result = box.run(PLOT + "plt.figure(figsize=(1, 1)).text(0, 0, 'a'); import time; time.sleep(60)", timeout=0.5)
     assert (result.status, len(result.images)) == ("timeout", 1)
+
+
+def test_a_tools_value_can_be_awaited_in_a_later_cell(box):
+    with box.session(tools={"price": lambda: 2.5}) as session:
+        session.run("cost = price(); costs = [price()]")
+        assert session.run("await cost, [await each for each in costs]").output == "(2.5, [2.5])\n"
+
+
+def test_a_file_in_tmp_with_a_chosen_name_is_told_of(box):
+    output = box.run(
+        "for name in ('tmp_results', 'file1', 'filed'): open(f'/tmp/{name}', 'w').write('x' * 9999)"
+    ).output
+    assert all(name in output for name in ("tmp_results", "file1", "filed"))

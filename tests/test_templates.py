@@ -66,6 +66,11 @@ CELLS = {
         "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; import numpy, threadpoolctl as t; print({pool['num_threads'] for pool in t.threadpool_info() if pool['user_api'] == 'blas'})",
         {},
     ),
+    "options from variables": (
+        "import os; os.environ.update(PANDAS_FUTURE_INFER_STRING='0', SKLEARN_ASSUME_FINITE='1')\n"
+        "import pandas, sklearn; print(pandas.Series(['a']).dtype, sklearn.get_config()['assume_finite'])",
+        {},
+    ),
     "a library's variables": (
         "import os; print('KMP_INIT_AT_FORK' in os.environ); import sklearn; print('KMP_INIT_AT_FORK' in os.environ)",
         {},

@@ -22,7 +22,7 @@ WORKSPACE = "work/"
 _OTHER_FOLDERS = ("tmp", "home/user")
 _PLOT_FILE = re.compile(r"(?is).*\.(png|jpe?g|gif|webp|svg|pdf)")
 # The names that Python's tempfile, mktemp and R make up, when they are given no ending.
-_MADE_UP_NAME = re.compile(r"tmp\w{8}|tmp\.\w{10}|file[0-9a-f]+|libloc_\w+\.rds")
+_MADE_UP_NAME = re.compile(r"tmp(?=.*\d.*[a-z])\w{8}|tmp\.\w{10}|file[0-9a-f]{6,}|libloc_\w+\.rds")
 _LARGEST_SCRAP = KIB
 _NAMES_SHOWN = 10
 

@@ -227,6 +227,21 @@ def test_a_cell_can_take_its_own_folder_for_the_workspace(box, language):
     assert [(attachment.name, attachment.data) for attachment in result.attachments] == [("d/out", b"x")]
 
 
+@pytest.mark.parametrize(
+    ("language", "code", "output"),
+    [
+        ("python", "import os, pathlib; print(*os.listdir(), *pathlib.Path().rglob('*'), *next(os.walk('.'))[2])", "a a a\n"),
+        ("python", "import shutil, zipfile; print(*zipfile.ZipFile(shutil.make_archive('/tmp/.o', 'zip')).namelist())", "a\n"),
+        ("bash", "grep -rl TODO .; ls -A", "./a\na\n"),
+        ("bash", "#!/bin/bash\n(find . -type f) | cat; tar c . | tar t | wc -l; trap -p DEBUG; echo ${-//[hB]}.", "./a\n2\n.\n"),
+    ],
+)  # fmt: skip
+def test_a_cell_does_not_find_its_own_file_among_the_users(box, language, code, output):
+    assert box.run(code, language=language, files={"a": "TODO"}).output == output
+    with box.session(language=language, files={"a": "TODO"}) as session:
+        assert [session.run(code).output for _ in range(2)] == [output] * 2
+
+
 def test_a_program_stays_executable_on_its_way_in_and_out(box, tmp_path):
     (tmp_path / "job.sh").write_text("echo ran; cp project/job.sh copy.sh; touch plain")
     (tmp_path / "job.sh").chmod(0o700)

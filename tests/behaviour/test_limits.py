@@ -118,3 +118,10 @@ def test_a_limit_that_was_not_met_is_not_named(box, code):
 def test_a_full_disk_is_named_even_if_the_cell_says_nothing(box):
     result = box.run("head -c 20M /dev/zero > big 2>/dev/null; true", language="bash", disk="8MiB")
     assert (result.status, "disk limit of 8 MiB" in result.output) == ("ok", True)
+
+
+def test_a_full_disk_is_named_after_the_file_has_gone(box, backend):
+    if backend == "gvisor":
+        pytest.skip("gVisor does not count what a process writes")
+    code = "import tempfile\nwith tempfile.TemporaryFile() as file: file.write(b'x' * 20_000_000)"
+    assert "disk limit of 8 MiB" in box.run(code, disk="8MiB").output

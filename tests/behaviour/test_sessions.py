@@ -117,6 +117,7 @@ def test_links_are_not_followed_on_the_way_in_or_out(session):
     assert session.download("link") == b"replaced"
 
 
+@pytest.mark.alone
 def test_interrupt_stops_the_running_cell(session, language):
     session.run(SET[language], language=language)
     running = threading.Event()
@@ -161,7 +162,7 @@ def test_a_cells_own_file_is_never_listed_and_only_the_latest_is_there(session):
     for language, code in SET.items():
         assert session.run(code, language=language).attachments == []
     assert session.list_files() == {}
-    assert session.run('ls -A | wc -l; dirname "$0"', language="bash").stdout == "1\n/work\n"
+    assert session.run('ls -A | wc -l; dirname "$0"', language="bash").stdout == "0\n/work\n"
 
 
 def test_a_name_that_is_not_utf_8_can_be_listed_and_downloaded(session):

@@ -23,6 +23,16 @@ def disk_is_full() -> bool:
     return False
 
 
+def has_written_a_disk_full() -> bool:
+    """Whether this process has written as much as there is room for. That holds after the file is removed, too."""
+    try:
+        written = re.findall(r"wchar: (\d+)", Path("/proc/self/io").read_text())
+        disks = [os.statvfs(folder) for folder in _WRITABLE_FOLDERS]
+    except OSError:
+        return False
+    return any(int(count) >= disk.f_bavail * disk.f_frsize for count in written for disk in disks)
+
+
 def has_used_all_descriptors() -> bool:
     """Linux never shrinks a process's table of descriptors, so this holds after they are closed too."""
     try:

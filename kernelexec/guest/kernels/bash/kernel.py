@@ -8,7 +8,7 @@ import shlex
 import signal
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from bash_kernel.display import extract_contents
 from bash_kernel.kernel import BashKernel
@@ -26,6 +26,7 @@ _SAVED_STATE = Path("/run/bash-state")
 _INTERRUPTED_COMMAND = Path("/run/bash-stopped")
 _COMPLETIONS = Path("/run/bash-completions")
 _TOOLS = Path("/run/bin")
+_HIDE_CELL = 'builtin eval "$__kernel_hide_cell"'
 _READ_SIZE = 1 << 16
 # Traps that are cleared inside a function come back when it returns. A backslash keeps an alias away.
 _END_OF_CELL = r"{ __kernel_status=$?; \builtin trap - ERR DEBUG RETURN; \set --; __kernel_done; } &>/dev/null"
@@ -46,6 +47,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._prelude = f"{patches.helper_functions()}\n{(_HERE / 'prelude.sh').read_text()}"
         self._shell: subprocess.Popen[bytes] | None = None
         self._is_interruptible = False
+        self._cell_path = Path()
+        self._hidden_file: BinaryIO | None = None
         self.bashwrapper = self  # bash_kernel's completion calls its `run_command`.
 
     def _start_bash(self) -> None:
@@ -83,13 +86,17 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._prelude += f'function {name} {{ {program} "$@"; }}\n'
 
     def run_cell(self, cell: Cell) -> Outcome:
+        self._cell_path = cell.path
+        if self._hidden_file:
+            self._hidden_file.close()
         if cell.is_last and not self._shell:
+            self._prelude += f"{_HIDE_CELL}\n"
             self._spawn(str(cell.path))  # With nothing to keep, the cell simply is a script.
         else:
             # Through `builtin`, strict mode still holds inside the && list, which spares the shell a second
             # run of the ERR trap. The redirections are undone afterwards, along with any by `exec`.
             source = f"{{ builtin source {cell.path} && :; }} >&$__kernel_out 2>&$__kernel_err"
-            self._tell_shell(f"BASH_ARGV0={cell.path}; {source}")
+            self._tell_shell(f"BASH_ARGV0={cell.path}; {_HIDE_CELL}; {source}")
         self._is_interruptible = True
         self.started()
         outcome = Outcome(self._wait())
@@ -160,9 +167,18 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             for line in lines:
                 if line.isdigit():
                     return int(line)
-                self._display(line.decode(errors="replace"))
+                if line == b"opened":
+                    self._hide_cell_file()
+                else:
+                    self._display(line.decode(errors="replace"))
                 os.write(self._answers, b"\n")
         return self._shell.returncode
+
+    def _hide_cell_file(self) -> None:
+        with contextlib.suppress(OSError):  # A subshell has removed it, or the folder is read-only.
+            # Held open, or its room would come free as the shell ends, and a full disk would not look full.
+            self._hidden_file = self._cell_path.open("rb")
+            self._cell_path.unlink()
 
     def _display(self, line: str) -> None:
         try:

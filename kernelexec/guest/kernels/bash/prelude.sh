@@ -5,9 +5,19 @@ unset BASH_ENV
 __kernel_on_interrupt='{ builtin printf "%s" "$BASH_COMMAND" >|"$__kernel_stopped"; builtin exit 130; } 2>/dev/null'
 trap "$__kernel_on_interrupt" INT
 
+# `grep -r`, `find` and `tar` would take the cell's file for one of the user's. So before the cell's first
+# command, when the shell has the file open, its name is removed. -T takes the trap into subshells. Asking the
+# kernel is quicker than starting `rm`, but a subshell may outlast the cell, and would get no answer.
+__kernel_on_first_command='{ if [[ ${BASH_SOURCE[0]-} == "$0" ]]; then
+    if ((BASHPID == $$)); then builtin echo opened >&"$__kernel_reports"; builtin read -ru "$__kernel_answers" _
+    else /usr/bin/rm -f -- "$0" || builtin :; fi
+    builtin set +T; builtin trap - DEBUG
+fi; } 2>/dev/null'
+__kernel_hide_cell='builtin set -T; builtin trap "$__kernel_on_first_command" DEBUG'
+
 # The rest serves sessions. What a script sets up for its own run lasts for one cell.
 __kernel_done() {
-    set +euvx +o pipefail
+    set +euvxT +o pipefail
     if [[ $__kernel_has_exit_trap ]]; then
         exec >&"$__kernel_out" 2>&"$__kernel_err"
         builtin exit "$__kernel_status"

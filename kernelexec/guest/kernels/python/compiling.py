@@ -1,4 +1,4 @@
-"""Turns a cell's text into code objects. Valid Python is never rewritten."""
+"""Turns a cell's text into code objects. Valid Python never goes through IPython's rewriting."""
 
 import ast
 import inspect
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+AS_AWAITABLE = "__as_awaitable__"  # A builtin, once there are tools.
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
@@ -38,6 +39,14 @@ def parse(code: str, path: str, translate_magics: Callable[[str], str]) -> ast.M
 def _parse(code: str, path: str) -> ast.Module:
     tree: Any = compile(code, path, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
     return tree  # type: ignore[no-any-return]
+
+
+def let_awaits_take_values(tree: ast.Module) -> None:
+    """A tool that was called with no loop running has returned its value, which a later cell may still await."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Await) and not isinstance(node.value, ast.Call):
+            name = ast.copy_location(ast.Name(AS_AWAITABLE, ast.Load()), node.value)
+            node.value = ast.copy_location(ast.Call(name, [node.value], []), node.value)
 
 
 def steps(tree: ast.Module, code: str, path: str, interactivity: str) -> list[Step]:

@@ -23,7 +23,7 @@ from .. import usage
 from ..base import INTERRUPTED, Cell, CellKernel, Outcome
 from . import script_end, tools, tracebacks
 from .libraries import Libraries
-from .patches import standard_library
+from .patches import listings, standard_library
 from .patches.matplotlib import show_open_figures
 from .preloaded import modules_in
 from .shell import ScriptShell
@@ -43,6 +43,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         warnings.filters[:] = filters  # type: ignore[index]
         # The threads that this warns of are libzmq's, which a script does not have.
         warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
+        listings.patch()
         self._libraries = Libraries(self._note_unfit_patch)
         self._on_interrupt: Any = signal.default_int_handler
         self._cell_is_running = False
@@ -92,11 +93,13 @@ class PythonKernel(CellKernel, IPythonKernel):
     def add_tool(self, name: str, description: str) -> None:
         builtins.ToolError = tools.ToolError  # type: ignore[attr-defined]
         self.shell.user_ns[name] = tools.stub(name, description)
+        self.shell.awaits_take_values = True
 
     def run_cell(self, cell: Cell) -> Outcome:
         path = str(cell.path)
         self.shell.user_ns.update(__file__=path, __loader__=SourceFileLoader("__main__", path))
         sys.argv = [path]
+        listings.hide(cell.path.name)
         self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
         self._is_past_deadline = False
         self._cell_is_running = True
@@ -159,6 +162,8 @@ def _failure(error: BaseException) -> Outcome:
     outcome = Outcome(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1, name, message, tuple(lines))
     if isinstance(error, OSError) and error.errno == errno.EMFILE and usage.has_used_all_descriptors():
         outcome.limits.append("open_files")
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC and usage.has_written_a_disk_full():
+        outcome.limits.append("disk")
     return outcome
 
 

@@ -46,6 +46,7 @@ class ScriptShell(ZMQInteractiveShell):
         self.set_hook("show_in_pager", _print_page, 0)  # type: ignore[no-untyped-call]
         self.history = History(self.history_manager)
         self.logger.log("", "")  # IPython makes it on first use, with imports that a workspace could shadow.
+        self.awaits_take_values = False
         self._loop: asyncio.AbstractEventLoop | None = None
         builtins.get_ipython = self.get_ipython  # type: ignore[attr-defined]
 
@@ -105,6 +106,8 @@ class ScriptShell(ZMQInteractiveShell):
         # Kept in memory too, so that tracebacks outlive the file.
         linecache.cache[path] = (len(code), None, code.splitlines(keepends=True), path)
         tree = compiling.parse(code, path, self.input_transformer_manager.transform_cell)
+        if self.awaits_take_values:
+            compiling.let_awaits_take_values(tree)
         if self.ast_transformers:
             tree = self.transform_ast(tree)  # type: ignore[no-untyped-call]
         steps = compiling.steps(tree, code, path, self.ast_node_interactivity)

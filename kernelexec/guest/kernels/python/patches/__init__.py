@@ -6,7 +6,7 @@ Each table is by the name of a module, and its functions are given that module.
 from collections.abc import Callable
 from typing import Any
 
-from . import bokeh, matplotlib, matplotlib_after_show, numpy, pandas, pillow, plotly, seaborn, tqdm
+from . import bokeh, matplotlib, matplotlib_after_show, numpy, pandas, pillow, plotly, seaborn, sklearn, tqdm
 
 _Table = dict[str, Callable[[Any], None]]
 
@@ -34,5 +34,7 @@ WARM_UPS: _Table = {
 REFRESHES: _Table = {
     "matplotlib": matplotlib.read_configuration,
     "numpy": numpy.read_thread_count,
+    "pandas": pandas.read_variables,
     "seaborn.cm": seaborn.register_colormaps,
+    "sklearn": sklearn.read_variables,
 }

@@ -1,6 +1,7 @@
 """pandas."""
 
 import io
+import os
 from typing import Any
 
 
@@ -15,3 +16,11 @@ def warm_up(pandas: Any) -> None:
         repr(shown)
         shown.to_csv()
         shown._repr_html_()
+
+
+def read_variables(pandas: Any) -> None:
+    """Honour those that the cell has set before its import."""
+    for name in ("infer_string", "distinguish_nan_and_na", "python_scalars"):
+        value = os.environ.get(f"PANDAS_FUTURE_{name.upper()}")
+        if value in ("0", "1") and name in dir(pandas.options.future):
+            pandas.set_option(f"future.{name}", value == "1")

@@ -1,11 +1,14 @@
 """The standard library, where a forked kernel would otherwise not be like a script."""
 
 import asyncio
+import builtins
 import functools
 import os
 import sys
 import tempfile
 from typing import Any
+
+from ..compiling import AS_AWAITABLE
 
 _JSON_TYPES = (dict, list, str, int, float, type(None))
 _LARGEST_C_INT = 2**31 - 1
@@ -58,5 +61,6 @@ def let_asyncio_take_values() -> None:
     def run_until_complete(loop: Any, future: Any) -> Any:
         return original_run_until_complete(loop, _awaitable(future))
 
+    setattr(builtins, AS_AWAITABLE, _awaitable)
     vars(asyncio).update(run=run, gather=gather)
     asyncio.BaseEventLoop.run_until_complete = run_until_complete  # type: ignore[method-assign,assignment]
