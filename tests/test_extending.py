@@ -11,7 +11,7 @@ from support import ROOT
 
 PERL_RECORD = """
 PERL = Language(
-    name="perl", title="Perl", aliases=("pl",), suffixes=(".pl",), conda_package="perl",
+    name="perl", title="Perl", aliases=("pl",), suffixes=(".pl",), conda_package="perl", program="perl",
     prints_42='print 6 * 7, "\\\\n"', tool_usage="not yet.", notebook=BASH.notebook,
 )
 LANGUAGES = {language.name: language for language in (PYTHON, R, BASH, PERL)}

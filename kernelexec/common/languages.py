@@ -36,6 +36,7 @@ class Language:
     aliases: tuple[str, ...]
     suffixes: tuple[str, ...]  # Of its files. A cell's file gets the first.
     conda_package: str  # An image offers the language if it has this.
+    program: str  # Runs a file.
     prints_42: str  # The cell that `doctor` tries.
     tool_usage: str  # Tells a model how to call the host's tools.
     notebook: NotebookForm
@@ -79,12 +80,15 @@ _SCIENCE_LIBRARIES = (
     "sklearn.datasets", "sklearn.ensemble", "sklearn.linear_model", "sklearn.metrics", "sklearn.pipeline",
 )  # fmt: skip
 
+_TIDYVERSE = ("ggplot2", "dplyr", "tidyr", "readr", "purrr", "tibble", "stringr", "forcats", "lubridate", "tidyverse")
+
 PYTHON = Language(
     name="python",
     title="Python",
     aliases=("py", "python3"),
     suffixes=(".py",),
     conda_package="ipykernel",
+    program="python",
     prints_42="print(6 * 7)",
     tool_usage="`name(arg=1)`, or in async code `await name(arg=1)`, side by side with asyncio.gather.",
     notebook=NotebookForm(
@@ -107,6 +111,7 @@ R = Language(
     aliases=("ir",),
     suffixes=(".R",),
     conda_package="rpy2",
+    program="Rscript",
     prints_42="writeLines(format(6 * 7))",
     tool_usage="`name(arg = 1)`.",
     notebook=NotebookForm(
@@ -117,7 +122,7 @@ R = Language(
         write_file=_r_write_file,
         ends_kernel=re.compile(r"\bq(uit)?\("),
     ),
-    preloads=(Preload(re.compile(r"\b(ggplot2|dplyr|tidyr|readr)\b"), ("ggplot2", "dplyr", "tidyr", "readr")),),
+    preloads=(Preload(re.compile(rf"\b({'|'.join(_TIDYVERSE)})\b"), _TIDYVERSE),),
 )
 BASH = Language(
     name="bash",
@@ -125,6 +130,7 @@ BASH = Language(
     aliases=("sh", "shell"),
     suffixes=(".sh", ".bash"),
     conda_package="bash_kernel",
+    program="bash",
     prints_42="echo $((6 * 7))",
     tool_usage="`name '{\"arg\": 1}'` prints JSON.",
     notebook=NotebookForm(

@@ -12,17 +12,34 @@ from pathlib import Path
 from .home import FONT_LISTS
 
 
-def _install_font_fallbacks() -> None:
+def _install_site_patches() -> None:
     site_packages = Path(sysconfig.get_path("purelib"))
     source = Path(__file__).with_name("site")
     shutil.copytree(source, site_packages / "_sandbox_site", ignore=shutil.ignore_patterns("__pycache__"))
-    (site_packages / "sandbox-site.pth").write_text("import _sandbox_site.fonts as f; f.install()\n")
+    (site_packages / "sandbox-site.pth").write_text("import _sandbox_site.startup as s; s.install()\n")
+
+
+def _configure_git() -> None:
+    """So that a commit needs no set-up, and never takes in a cell's own file."""
+    ignored = Path("/usr/share/kernelexec/gitignore")
+    ignored.write_text(".cell_[0-9]*_*\n")
+    options = {
+        "user.name": "user",
+        "user.email": "user@sandbox.invalid",
+        "init.defaultBranch": "main",
+        "core.excludesFile": str(ignored),
+        "safe.directory": "*",  # A mounted repository belongs to someone else.
+    }
+    for name, value in options.items():
+        subprocess.run(["git", "config", "--system", name, value], check=True)
 
 
 def main() -> None:
     os.umask(0o022)
     os.makedirs(FONT_LISTS)
-    _install_font_fallbacks()
+    _install_site_patches()
+    if shutil.which("git"):
+        _configure_git()
     # Some packages ship files that are not meant to compile, so failures are passed over.
     compileall.compile_dir(sysconfig.get_path("stdlib"), quiet=2, workers=0, rx=re.compile(r"/tests?/"))
     if shutil.which("fc-cache"):

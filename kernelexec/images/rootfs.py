@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from pathlib import Path
 
@@ -25,6 +26,9 @@ _INNER_LINKS = {
     "etc/mtab": "../proc/self/mounts",
     "etc/ssl/certs/ca-certificates.crt": "../../../usr/ssl/cacert.pem",
 }
+_HOSTNAME_PROGRAM = """#!/bin/sh
+case $1 in -i | -I | --ip-address) echo 127.0.0.1 ;; *) uname -n ;; esac
+"""
 _MOUNT_POINTS = ("proc", "dev", "run", "tmp", "work", "home/user", "opt/kernelexec", "opt/packages")
 # Each regional font has every CJK glyph, so one of the ten is enough.
 _UNUSED = (
@@ -56,6 +60,15 @@ def complete(root: Path) -> None:
     _move_fonts(root)
 
 
+def remove_outward_links(prefix: Path) -> None:
+    """For packages that are not trusted, as `complete` would write through such a link."""
+    real_prefix = prefix.resolve()
+    for folder, subfolders, files in os.walk(prefix):
+        for path in (Path(folder, name) for name in (*subfolders, *files)):
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(real_prefix):
+                path.unlink()
+
+
 def _add_glibc(root: Path) -> None:
     sysroot = next(root.glob("usr/*-conda-linux-gnu/sysroot"))
     shutil.copytree(sysroot / "lib64", root / "usr/lib64", symlinks=True, dirs_exist_ok=True)
@@ -77,6 +90,13 @@ def _add_system_files(root: Path) -> None:
             (root / name).symlink_to(target)
     for name, text in _FILES.items():
         (root / name).write_text(text)
+    hostname = root / "usr/bin/hostname"
+    if not os.path.lexists(hostname):  # conda-forge has none.
+        hostname.write_text(_HOSTNAME_PROGRAM)
+        hostname.chmod(0o755)
+    if (root / "usr/bin/7zz").exists():  # conda-forge's `7z` comes without the library that it needs.
+        (root / "usr/bin/7z").unlink(missing_ok=True)
+        (root / "usr/bin/7z").symlink_to("7zz")
     for name in _MOUNT_POINTS:
         (root / name).mkdir(parents=True, exist_ok=True)
 

@@ -3,10 +3,6 @@
 Listing them under `font.family` would not do: styles and seaborn's themes replace that list.
 """
 
-import sys
-
-from .import_hooks import PatchingFinder
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -59,7 +55,4 @@ def _patch_font_manager(module: "Any") -> None:
     logging.getLogger(module.__name__).addFilter(lambda record: "findfont" not in str(record.msg))
 
 
-def install() -> None:
-    patches = {"matplotlib.text": _patch_text, "matplotlib.font_manager": _patch_font_manager}
-    # Without the patches, matplotlib's own warnings say which glyphs are missing.
-    sys.meta_path.insert(0, PatchingFinder(patches, on_failure=lambda name, error: None))
+PATCHES = {"matplotlib.text": _patch_text, "matplotlib.font_manager": _patch_font_manager}
