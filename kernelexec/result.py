@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from kernelexec.common.names import check_name, portable_part
 from kernelexec.errors import KernelExecError
@@ -106,6 +106,9 @@ class Listener(Protocol):
         """Never be full again. What does not fit is cut, and the cut announced."""
 
 
+Origin = Literal["workspace", "elsewhere", "display"]
+
+
 @dataclass(frozen=True)
 class Attachment:
     """Something that a cell displayed, such as a plot, or a file that it made or changed.
@@ -115,12 +118,14 @@ class Attachment:
         mime_type: By the content for the usual pictures, and otherwise by the name.
         data: The content.
         executable: Whether the file was a program.
+        origin: `workspace` for a file there, `elsewhere` for a plot under /tmp or the home folder, or `display`.
     """
 
     name: str
     mime_type: str
     data: bytes = field(repr=False)
     executable: bool = field(default=False, repr=False)
+    origin: Origin = field(default="workspace", repr=False, compare=False)
 
     def save(self, folder: str | os.PathLike[str] = ".") -> Path:
         """Write the attachment below `folder`, which is made if need be, and return its path.
@@ -141,15 +146,22 @@ class Attachment:
         return path
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON types, with `data` in base64. `executable` is there only if it is true."""
-        entry = {"name": self.name, "mime_type": self.mime_type, "data": base64.b64encode(self.data).decode()}
-        return {**entry, "executable": True} if self.executable else entry
+        """As JSON types, with `data` in base64. `executable` and `origin` are left out at their defaults."""
+        entry: dict[str, Any] = {"name": self.name, "mime_type": self.mime_type}
+        entry["data"] = base64.b64encode(self.data).decode()
+        if self.executable:
+            entry["executable"] = True
+        if self.origin != "workspace":
+            entry["origin"] = self.origin
+        return entry
 
     @classmethod
     def from_dict(cls, entry: dict[str, Any]) -> Self:
         """The attachment that `to_dict` gave `entry` for."""
         data = base64.b64decode(entry["data"])
-        return cls(entry["name"], entry["mime_type"], data, entry.get("executable", False))
+        return cls(
+            entry["name"], entry["mime_type"], data, entry.get("executable", False), entry.get("origin", "workspace")
+        )
 
 
 def _can_be_folder(path: Path) -> bool:
@@ -184,8 +196,10 @@ class Result:
         tool_calls: The calls that the cell made to the host's tools.
         language: The language of the cell.
         started_at: In seconds since the epoch.
-        environment: The image, the runtime and the extra packages.
+        environment: The image, the runtime, the extra packages, and the versions of kernelexec, Python and R.
         code: The cell's text.
+        invocation: Its `stdin`, `args` and `script`, for `save_notebook`.
+        image_record: The image's spec and lock, for `save_notebook`.
         inputs: The files that the workspace was given, for `save_notebook`.
         secrets: The values of `env=`, kept only so that `save_notebook` can leave them out.
     """
@@ -207,6 +221,8 @@ class Result:
     started_at: float = field(default=0.0, repr=False)
     environment: dict[str, Any] = field(default_factory=dict, repr=False)
     code: str = field(default="", repr=False)
+    invocation: dict[str, Any] = field(default_factory=dict, repr=False)
+    image_record: dict[str, Any] | None = field(default=None, repr=False)
     inputs: list[InputFile] = field(default_factory=list, repr=False)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -253,7 +269,7 @@ class Result:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The result that `to_dict` gave `data` for, less its `code`, `inputs` and `secrets`."""
+        """The result that `to_dict` gave `data` for, less its `code` and what only `save_notebook` needs."""
         details = data["details"]
         return cls(
             output=data["output"],
@@ -294,6 +310,8 @@ def cell_record(result: Result) -> CellRecord:
         outputs=result.outputs,
         tool_calls=[dict(vars(call)) for call in result.tool_calls],
         environment=result.environment,
+        invocation=result.invocation,
+        image_record=result.image_record,
         secrets=result.secrets,
     )
 

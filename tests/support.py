@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from kernelexec.config import load_settings
-from kernelexec.images.packages import _digest
+from kernelexec.images.packages import digest_of
 from kernelexec.images.program import Program
 from kernelexec.images.spec import load_spec
 from kernelexec.images.store import open_image
@@ -74,7 +74,7 @@ def run_in_image(command, folder, readable=None, env=None):
 def package_folder(box, requirement):
     """Where `box` has installed a requirement, for a plain program to use too."""
     record = box.run("", packages=[requirement]).environment
-    name = f"set-{_digest(tuple(record['packages']))}"
+    name = f"set-{digest_of(tuple(record['packages']))}"
     return load_settings().cache_dir / "images" / record["image"] / "packages" / name
 
 

@@ -183,9 +183,9 @@ def test_en_us_sorts_and_counts_as_en_us(box):
 
 
 def test_advice_on_packages_comes_only_when_one_is_missing(box):
-    assert "image spec" in box.run("library(nope)", language="r").output
-    assert "image spec" in box.run("install.packages('nope')", language="r").output
-    assert "image spec" not in box.run("stop('there is no package called x')", language="r").output
+    assert "r_packages=" in box.run("library(nope)", language="r").output
+    assert "r_packages=" in box.run("install.packages('nope')", language="r").output
+    assert "r_packages=" not in box.run("stop('there is no package called x')", language="r").output
 
 
 @pytest.mark.parametrize("spares", [0, 1])

@@ -10,12 +10,15 @@ from typing import Any
 from kernelexec.backends.protocol import Offer
 from kernelexec.common.languages import find_language
 from kernelexec.common.text import check_code
+from kernelexec.config.packages import R_PREFIX, first_refused, r_requirements, requirements
 
 
 @dataclass(frozen=True)
 class Arguments:
     code: str
     language: str
+    packages: tuple[str, ...] = ()
+    r_packages: tuple[str, ...] = ()
 
 
 def schema(offer: Offer, *, strict: bool = False) -> dict[str, Any]:
@@ -26,6 +29,12 @@ def schema(offer: Offer, *, strict: bool = False) -> dict[str, Any]:
         "description": f"The default is {offer.settings.language}.",
     }
     properties = {"code": {"type": "string", "description": "The cell to run."}, "language": language}
+    if offer.settings.allow_packages:
+        properties["packages"] = {
+            "type": ["array", "null"] if strict else "array",
+            "items": {"type": "string"},
+            "description": "Packages to install first: R's for an R cell, and otherwise pip's. r-NAME is always R's.",
+        }
     return {
         "type": "object",
         "properties": properties,
@@ -54,4 +63,21 @@ def read_arguments(sent: object, offer: Offer) -> Arguments:
     language = find_language(named)
     if language is None or language.name not in offer.languages:
         raise ValueError(f"The language {named!r:.100} is not offered.")
-    return Arguments(check_code(sent["code"]), language.name)
+    packages, r_packages = _read_packages(sent.get("packages") or [], language.name, offer)
+    return Arguments(check_code(sent["code"]), language.name, packages, r_packages)
+
+
+def _read_packages(sent: object, language: str, offer: Offer) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those for Python, and those for R."""
+    if not isinstance(sent, list) or not all(isinstance(entry, str) for entry in sent):
+        raise ValueError('"packages" must be a list of names.')
+    for_r = [entry for entry in sent if language == "r" or entry.lower().startswith(R_PREFIX)]
+    try:
+        packages = requirements(set(sent) - set(for_r))
+        r_packages = r_requirements(for_r)
+    except ValueError as error:
+        raise ValueError(f"{error!s:.500}.") from None
+    refused = first_refused(packages, r_packages, offer.settings.allow_packages)
+    if refused:
+        raise ValueError(f"{refused!r:.100} is not allowed. These are: {', '.join(offer.settings.allow_packages)}.")
+    return packages, r_packages

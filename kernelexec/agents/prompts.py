@@ -15,18 +15,34 @@ TIMEOUT_MARKER = "detection_timeout"
 _FILES_NAMED = 50
 _SAFE_SHARE = 2 / 3  # Of the budget, which a model is told to aim for.
 # How the names of the image's packages start when they are of no interest to a model.
-_PLUMBING = ("r-base", "r-recommended", "r-repr", "r-irdisplay", "r-irkernel", "rpy2", "perl", "font")
+_PLUMBING = ("r-base", "r-recommended", "r-repr", "r-irdisplay", "r-irkernel", "rpy2", "font")
+# The programs that are worth naming, by their packages.
+_PROGRAMS = {
+    "git": "git", "ripgrep": "rg", "less": "less", "wget": "wget", "perl": "perl", "pandoc": "pandoc", "7zip": "7z",
+    "poppler": "pdftotext", "ffmpeg": "ffmpeg", "graphviz": "dot", "nodejs": "node", "gcc": "gcc", "gxx": "g++",
+    "gfortran": "gfortran",
+}  # fmt: skip
+_PYTHON_NAMES = {
+    "matplotlib-base": "matplotlib",
+    "python-duckdb": "duckdb",
+    "python-graphviz": "graphviz",
+    "py-opencv": "cv2",
+}
 
 
 def _packages(offer: Offer) -> str:
     in_every_image = set(package_names(load_spec("slim")))
     names = [name for name in offer.packages if name not in in_every_image and not name.startswith(_PLUMBING)]
-    python = [name.removesuffix("-base") for name in names if not name.startswith("r-")]
+    programs = ["jq", "sqlite3", *(_PROGRAMS[name] for name in names if name in _PROGRAMS)]
+    python = [_PYTHON_NAMES.get(name, name) for name in names if not name.startswith("r-") and name not in _PROGRAMS]
     r = [name.removeprefix("r-") for name in names if name.startswith("r-")]
     sentences = [f"Python has {', '.join(python) or 'only its standard library'}."]
     if r and "r" in offer.languages:
         sentences.append(f"R has {', '.join(r)}.")
-    sentences.append("Bash has the usual text and archive tools, jq and sqlite3.")
+    sentences.append(f"Bash has the usual text and archive tools, and {', '.join(programs)}.")
+    allowed = offer.settings.allow_packages
+    if allowed:
+        sentences.append(f"The `packages` argument adds {'others' if '*' in allowed else ', '.join(allowed)}.")
     return " ".join(sentences)
 
 
@@ -35,12 +51,14 @@ def _network(offer: Offer) -> str:
     reachable += offer.settings.allow_hosts
     if reachable:
         return f"HTTP and HTTPS work, to these only: {', '.join(reachable)}."
-    return "There is no network access, so nothing can be downloaded or installed."
+    return "There is no network access, so the code can download or install nothing."
 
 
-def _state(*, session: bool) -> str:
+def _state(offer: Offer, *, session: bool) -> str:
     if session:
         return "State is kept between calls: variables within each language, and files across all of them."
+    if offer.settings.workdir:
+        return "Variables are not kept between calls. Files in the working directory are."
     return "No state is kept: each call starts afresh, with none of the variables or files of earlier calls."
 
 
@@ -57,7 +75,7 @@ def describe(offer: Offer, files: Sequence[str], *, session: bool) -> str:
         f"Runs code ({languages}) in a sandbox, and returns what it prints, its last value, any error, and its plots.",
         f"Each cell may run for {settings.budget(session=session):g} seconds. "
         f"It is then stopped, and the result is {TIMEOUT_MARKER}.",
-        _state(session=session),
+        _state(offer, session=session),
         _packages(offer),
         _network(offer),
         f"Memory is limited to {size_text(settings.memory)}, and files to {size_text(settings.disk)}. "
@@ -65,6 +83,8 @@ def describe(offer: Offer, files: Sequence[str], *, session: bool) -> str:
         f"Output past {settings.max_output_chars:,} characters is cut. "
         "Files written to the working directory go to the user.",
     ]
+    if settings.workdir:
+        lines.append("The working directory is the user's own folder. What is changed or deleted there stays so.")
     if files:
         lines.append(f"Input files in the working directory: {listed(list(map(repr, files)), _FILES_NAMED)}.")
     if settings.mounts:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 
 from kernelexec.agents import prompts, providers
 from kernelexec.agents.answers import LIMITS, Answer, answer_to
-from kernelexec.agents.arguments import read_arguments, usage
+from kernelexec.agents.arguments import Arguments, read_arguments, usage
 from kernelexec.api.blocking import Interpreter, Session
 from kernelexec.api.inputs import check_files
 from kernelexec.api.interpreter import AsyncInterpreter
@@ -17,7 +17,7 @@ from kernelexec.api.options import CallOptions
 from kernelexec.api.portal import OnOutput, run_without_loop
 from kernelexec.api.session import AsyncSession
 from kernelexec.common.threads import off_loop
-from kernelexec.errors import InputError
+from kernelexec.errors import InputError, PackageError
 from kernelexec.result import CellTimeoutError, Result, Status
 
 _log = logging.getLogger("kernelexec.agents")
@@ -189,8 +189,12 @@ class CodeTool:
         except ValueError as error:
             return Answer.refusal(f"Nothing ran. {error} {usage(self.offer)}")
 
-        options: dict[str, Any] = self._options | {"language": arguments.language}
-        result = await self._target.run(arguments.code, on_output=on_output, **options)
+        try:
+            result = await self._run_cell(arguments, on_output)
+        except PackageError as error:
+            if not (arguments.packages or arguments.r_packages):
+                raise  # They are the operator's, and the model can do nothing about them.
+            return Answer.refusal(f"Nothing ran. {error}")
         self.last_result = result
         if self._on_result:
             self._on_result(result)
@@ -198,6 +202,16 @@ class CodeTool:
         self._count_timeout(result, budget, turn_id)
         make_answer = functools.partial(answer_to, result, budget, LIMITS[provider], session=self._is_session)
         return await self._target.portal.call(off_loop(make_answer)) if result.images else make_answer()
+
+    async def _run_cell(self, arguments: Arguments, on_output: OnOutput | None) -> Result:
+        options: dict[str, Any] = self._options | {"language": arguments.language}
+        wants_packages = arguments.packages or arguments.r_packages
+        if wants_packages and isinstance(self._target, AsyncSession):
+            await self._target.install(arguments.packages, r_packages=arguments.r_packages)
+        elif wants_packages:
+            options["packages"] = (*self.offer.settings.packages, *arguments.packages)
+            options["r_packages"] = (*self.offer.settings.r_packages, *arguments.r_packages)
+        return await self._target.run(arguments.code, on_output=on_output, **options)
 
     def _count_timeout(self, result: Result, budget: float, turn_id: str | None) -> None:
         if result.status != Status.TIMEOUT:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from kernelexec.api.interpreter import AsyncInterpreter
-from kernelexec.api.options import CallOptions, RunOptions
+from kernelexec.api.options import CallOptions, MapOptions, RunOptions
 from kernelexec.api.portal import run_without_loop
 from kernelexec.api.session import AsyncSession
 from kernelexec.config import ENV_PREFIX
@@ -51,11 +51,14 @@ class Session:
     open = _blocking(AsyncSession.open)
     run = _blocking(AsyncSession.run)
     complete = _blocking(AsyncSession.complete)
+    inspect = _blocking(AsyncSession.inspect)
+    install = _blocking(AsyncSession.install)
     upload = _blocking(AsyncSession.upload)
     download = _blocking(AsyncSession.download)
     list_files = _blocking(AsyncSession.list_files)
     interrupt = _blocking(AsyncSession.interrupt)
     reset = _blocking(AsyncSession.reset)
+    finish = _blocking(AsyncSession.finish)
     offer = _blocking(AsyncSession.offer)
     notebook = _blocking(AsyncSession.notebook)
     save_notebook = _blocking(AsyncSession.save_notebook)
@@ -111,7 +114,7 @@ class Interpreter:
     offer = _blocking(AsyncInterpreter.offer)
     close = _blocking(AsyncInterpreter.close)
 
-    def map(self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[CallOptions]) -> Iterator[Result]:
+    def map(self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[MapOptions]) -> Iterator[Result]:
         """Run many cells side by side, each as `run` would, and yield their results in order.
 
         Args:

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from kernelexec.common.sizes import MIB
+from kernelexec.execution.source import without_stdin
 from kernelexec.export.entries import CellRecord, Entry, InputFile
 
 MAX_HISTORY_BYTES = 256 * MIB
@@ -39,7 +40,7 @@ class History:
         self.add(record)
         while self._output_bytes > MAX_HISTORY_BYTES:
             index, oldest, freed = self._with_outputs.popleft()
-            self._entries[index] = replace(oldest, outputs=[_DROPPED])
+            self._entries[index] = replace(oldest, outputs=[_DROPPED], invocation=without_stdin(oldest.invocation))
             self._output_bytes -= freed
 
     def entries(self) -> list[Entry]:
@@ -47,7 +48,7 @@ class History:
 
 
 def _output_size(record: CellRecord) -> int:
-    size = 0
+    size = sum(len(record.invocation.get(name, "")) for name in ("stdin", "stdin_base64"))
     for output in record.outputs:
         forms = [*output.get("data", {}).values(), output.get("text", "")]
         size += sum(len(form if isinstance(form, str) else str(form)) for form in forms)

@@ -66,13 +66,22 @@ def _uploads(name: str, source: object) -> Iterator[tuple[str, Upload]]:
         raise InputError(f"Cannot read {source}: it is missing, closed to this user, or not a regular file.")
 
 
-def _folder_uploads(name: str, folder: Path) -> Iterator[tuple[str, Upload]]:
-    for path in sorted(folder.rglob("*")):
-        # A link inside a folder could lead anywhere on the host, so only named files are followed.
-        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+def _folder_uploads(name: str, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Upload]]:
+    """A link becomes a copy of what it leads to. `above` has the real paths of the folders on the way here."""
+    above = (*above, folder.resolve())
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise InputError(f"Cannot read {folder}: it is closed to this user.")
+    for path in sorted(folder.iterdir()):
+        real_path = Path(os.path.realpath(path))
+        # Or a folder that someone else made could bring in any of the host's files.
+        if not real_path.is_relative_to(above[0]):
+            raise InputError(f"{path} is a link that leads out of {above[0]}. Name the files that you want one by one.")
+        if real_path.is_file():
+            yield check_name(f"{name}/{path.name}"), _host_file(real_path)
+        elif not real_path.is_dir():
             raise InputError(f"{path} is not a regular file. Name the files that you want one by one.")
-        if path.is_file():
-            yield check_name(f"{name}/{path.relative_to(folder).as_posix()}"), _host_file(path)
+        elif real_path not in above:  # A link back up would add nothing, without end.
+            yield from _folder_uploads(f"{name}/{path.name}", path, above)
 
 
 def _host_file(path: Path) -> Upload:

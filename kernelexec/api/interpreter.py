@@ -6,12 +6,13 @@ import asyncio
 import functools
 import os
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from kernelexec.api.inputs import Files, check_files, while_describing
-from kernelexec.api.options import CallOptions
+from kernelexec.api.options import CallOptions, MapOptions
 from kernelexec.api.portal import CoreTask, OnOutput, Portal, close_when_dropped
+from kernelexec.api.records import complete_result
 from kernelexec.api.session import AsyncSession
 from kernelexec.backends.protocol import Backend, Offer, SandboxRequest
 from kernelexec.common.sizes import machine_cpus
@@ -21,6 +22,7 @@ from kernelexec.config import Settings, load_settings
 from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, SandboxKeywords, StrPath
 from kernelexec.config.settings import without_none
 from kernelexec.errors import ClosedError, InputError, SandboxError
+from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Hook, Toolbox, Tools
 from kernelexec.result import Listener, Result
 from kernelexec.sandbox.diagnosis import unsupported_system
@@ -98,15 +100,16 @@ class AsyncInterpreter:
 
     def _prepare_call(self, code: object, options: Mapping[str, Any]) -> _Call:
         """Check the input on the caller's thread, and return what the core loop is to run."""
+        options = dict(options)
+        source = Source.checked(code, *(options.pop(name, None) for name in ("stdin", "args", "script")))
         request = _sandbox_request(options)
-        checked_code = check_code(code)
         backend = self._backend
         self.portal.lend_loop(request)
 
         async def call(listener: Listener | None) -> Result:
             with span("call"):
-                result, inputs = await while_describing(backend.call(checked_code, request, listener), request.files)
-            result.code = checked_code
+                result, inputs = await while_describing(backend.call(source, request, listener), request.files)
+            await complete_result(result, source, backend)
             result.inputs = inputs
             return result
 
@@ -123,6 +126,9 @@ class AsyncInterpreter:
         tools: Tools | None = None,
         on_tool_call: Hook | None = None,
         on_output: OnOutput | None = None,
+        stdin: str | bytes | None = None,
+        args: Sequence[str] | None = None,
+        script: bool | None = None,
         **settings: Unpack[SandboxKeywords],
     ) -> Result:
         """Run one cell in a new kernel and sandbox. Cancelling this, or Ctrl-C, kills the sandbox.
@@ -135,6 +141,9 @@ class AsyncInterpreter:
             tools: Functions of the host that the cell may call, as a list or by name.
             on_tool_call: Is given each tool call's name and arguments. It refuses one by returning False.
             on_output: Is given each `Chunk` as the cell runs, on the caller's thread or loop.
+            stdin: The cell's standard input. By default it is empty.
+            args: Its command-line arguments.
+            script: Run it as its interpreter would: no last value, no magics, and any traceback on stderr.
             **settings: Changes for this call alone.
 
         Returns:
@@ -147,10 +156,11 @@ class AsyncInterpreter:
             PackageError: The extra packages could not be installed.
         """
         named = {"language": language, "timeout": timeout, "files": files, "tools": tools, "on_tool_call": on_tool_call}
-        return await self.portal.stream(self._prepare_call(code, {**named, **settings}), on_output)
+        for_script = {"stdin": stdin, "args": args, "script": script}
+        return await self.portal.stream(self._prepare_call(code, {**named, **for_script, **settings}), on_output)
 
     async def map(
-        self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[CallOptions]
+        self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[MapOptions]
     ) -> AsyncGenerator[Result, None]:
         """Run many cells side by side, each as `run` would, and yield their results in order.
 

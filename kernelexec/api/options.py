@@ -1,5 +1,7 @@
 """The keywords that are not settings, for editors and type checkers."""
 
+from collections.abc import Sequence
+
 from kernelexec.api.inputs import Files
 from kernelexec.api.portal import OnOutput
 from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, StrPath
@@ -14,7 +16,15 @@ class CallOptions(CallKeywords, total=False):
     on_tool_call: Hook | None
 
 
-class RunOptions(CallOptions, InterpreterKeywords, total=False):
+class MapOptions(CallOptions, total=False):
+    """What `map` takes for every cell."""
+
+    stdin: str | bytes | None
+    args: Sequence[str] | None
+    script: bool | None
+
+
+class RunOptions(MapOptions, InterpreterKeywords, total=False):
     """What `kernelexec.run` takes."""
 
     config: StrPath | None

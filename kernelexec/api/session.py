@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ from typing import Any, Self
 from kernelexec.api.history import History
 from kernelexec.api.inputs import Files, check_files, while_describing
 from kernelexec.api.portal import CoreTask, OnOutput, Portal, close_when_dropped
+from kernelexec.api.records import complete_result
 from kernelexec.backends.protocol import Backend, BackendSession, Offer, SandboxRequest
 from kernelexec.backends.session_methods import SessionMethods
 from kernelexec.common.names import check_name
@@ -19,6 +20,7 @@ from kernelexec.common.telemetry import span
 from kernelexec.common.text import check_code
 from kernelexec.common.threads import off_loop
 from kernelexec.errors import ClosedError
+from kernelexec.execution.source import Source
 from kernelexec.export.entries import Note, Reset
 from kernelexec.result import Listener, Result, cell_record
 
@@ -90,7 +92,7 @@ class AsyncSession(SessionMethods):
         async def work() -> Any:
             session = await lazy.opened()
             value = await getattr(session, method)(**arguments)
-            if method == "reset":
+            if method in ("reset", "finish"):
                 lazy.history.add(Reset())
             return value
 
@@ -111,6 +113,9 @@ class AsyncSession(SessionMethods):
         language: str | None = None,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        stdin: str | bytes | None = None,
+        args: Sequence[str] | None = None,
+        script: bool | None = None,
     ) -> Result:
         """Run a cell. Cells that are sent at once run in order. Cancelling this interrupts the cell.
 
@@ -119,6 +124,9 @@ class AsyncSession(SessionMethods):
             language: `python`, `r` or `bash`. By default, the session's.
             timeout: The cell's wall time in seconds. By default, 90.
             on_output: Is given each `Chunk` as the cell runs, on the caller's thread or loop.
+            stdin: The cell's standard input. By default it is empty.
+            args: Its command-line arguments.
+            script: Run it as its interpreter would: no last value, no magics, and any traceback on stderr.
 
         Returns:
             The result, whatever the cell did. Its attachments are the files that this cell made or changed.
@@ -127,14 +135,14 @@ class AsyncSession(SessionMethods):
             InputError: The code, the language or the timeout is refused.
             CapacityError: The pool and its queue are full, and nothing ran.
         """
-        code = check_code(code)
+        source = Source.checked(code, stdin, args, script)
         lazy = self._prepare()
 
         async def work(listener: Listener | None) -> Result:
             session = await lazy.opened()
             with span("session.run"):
-                result = await session.run(code, {"language": language, "timeout": timeout}, listener)
-            result.code = code
+                result = await session.run(source, {"language": language, "timeout": timeout}, listener)
+            await complete_result(result, source, lazy.backend)
             result.inputs = list(lazy.history.inputs)
             lazy.history.add_cell(cell_record(result))
             return result

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Protocol
 
 from kernelexec.backends.session_methods import SessionMethods
 from kernelexec.config import Settings
+from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Listener, Result
 
@@ -63,7 +64,7 @@ class Offer:
 class BackendSession(SessionMethods):
     """An open session. These three methods carry streams or files, which each transport does in its own way."""
 
-    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+    async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         """`changes` has only the settings of a single cell."""
         raise NotImplementedError
 
@@ -82,8 +83,11 @@ class Backend(Protocol):
 
     async def warm(self, code: str, request: SandboxRequest) -> None: ...
 
-    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result: ...
+    async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result: ...
 
     async def open(self, request: SandboxRequest) -> BackendSession: ...
+
+    async def image_record(self, image_id: str) -> dict[str, Any] | None:
+        """The spec and lock of an image that a cell has run on."""
 
     async def close(self) -> None: ...

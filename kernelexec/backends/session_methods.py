@@ -6,7 +6,7 @@ Each checks its arguments and calls `_forward`, which carries the call one step 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +37,18 @@ def _route(verb: str, path: str, key: str | None = None) -> Callable[[_Method], 
     return register
 
 
+def _place(code: str, cursor: int | None) -> dict[str, Any]:
+    code = check_code(code)
+    cursor = len(code) if cursor is None else cursor
+    if not 0 <= cursor <= len(code):
+        raise InputError(f"The cursor must be from 0 to {len(code)}, counted in characters.")
+    return {"code": code, "cursor": cursor}
+
+
+def _listed(entries: Sequence[str] | None) -> list[str]:
+    return [entries] if isinstance(entries, str) else list(entries or ())
+
+
 class SessionMethods:
     async def _forward(self, method: str, **arguments: Any) -> Any:
         raise NotImplementedError
@@ -53,11 +65,30 @@ class SessionMethods:
         Returns:
             The content of Jupyter's `complete_reply`: `matches`, `cursor_start` and `cursor_end`.
         """
-        code = check_code(code)
-        cursor = len(code) if cursor is None else cursor
-        if not 0 <= cursor <= len(code):
-            raise InputError(f"The cursor must be from 0 to {len(code)}, counted in characters.")
-        return dict(await self._forward("complete", code=code, cursor=cursor, language=language))
+        return dict(await self._forward("complete", **_place(code, cursor), language=language))
+
+    @_route("POST", "inspect", key="text")
+    async def inspect(self, code: str, cursor: int | None = None, *, language: str | None = None) -> str:
+        """Return the help for the name at the cursor, or "" if there is none. The arguments are those of `complete`."""
+        return str(await self._forward("inspect", **_place(code, cursor), language=language))
+
+    @_route("POST", "install")
+    async def install(
+        self, packages: Sequence[str] | None = None, *, r_packages: Sequence[str] | None = None
+    ) -> dict[str, list[str]]:
+        """Add packages, once any running cell has ended. Variables and files are kept.
+
+        Args:
+            packages: pip requirements, as for the setting of that name.
+            r_packages: R packages from conda-forge.
+
+        Returns:
+            All that the session now has beyond its image, as `name==version`, under `packages` and `r_packages`.
+
+        Raises:
+            PackageError: They cannot be installed, or would replace a library that is loaded. Nothing has changed.
+        """
+        return dict(await self._forward("install", packages=_listed(packages), r_packages=_listed(r_packages)))
 
     async def download(self, name: str) -> bytes:
         """Return the content of the workspace's file `name`, once any running cell has ended.
@@ -79,6 +110,17 @@ class SessionMethods:
         With no cell running, this does nothing.
         """
         await self._forward("interrupt")
+
+    @_route("POST", "finish", key="changed")
+    async def finish(self) -> list[str]:
+        """End each language as a script ends, so that open files are written out. Then do what `reset` does.
+
+        Threads and exit handlers have a second.
+
+        Returns:
+            The names of the workspace's files that have changed since the last cell.
+        """
+        return list(await self._forward("finish"))
 
     @_route("POST", "reset")
     async def reset(self) -> None:

@@ -34,13 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--idle-timeout", type=float, metavar="SECONDS", help="when an unused session expires (default: 1800)"
     )
-    parser.add_argument(
-        "--allow-package",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a package that requests may install, or '*'",
-    )
     options.add_tools(parser)
     options.add_settings(parser)
 
@@ -53,8 +46,7 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
     given = os.environ.get("KERNELEXEC_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)
     limits = without_none({"max_body": arguments.max_body, "idle_timeout": arguments.idle_timeout})
-    packages = {name.lower() for name in arguments.allow_package}
-    app = create_app(box, token, tools=options.given_tools(arguments), extra_packages=packages, **limits)
+    app = create_app(box, token, tools=options.given_tools(arguments), **limits)
     await box.warm()
     config = uvicorn.Config(
         app,

@@ -15,7 +15,7 @@ from kernelexec.errors import InputError
 LONGEST_NAME = 1024  # Characters, for a whole path.
 _LONGEST_PART = 255  # Bytes.
 _CELL_SUFFIXES = "|".join(re.escape(language.suffixes[0]) for language in LANGUAGES.values())
-_CELL_FILE = re.compile(rf"\.cell_\d+_[0-9a-f]{{4}}({_CELL_SUFFIXES})")
+_CELL_FILE = re.compile(rf"\.cell_\d+_[0-9a-f]{{4}}([0-9a-f]{{16}})?({_CELL_SUFFIXES})")
 _UNDECODED_BYTE = re.compile("[\ud800-\udfff]")  # How Python keeps a byte that is not UTF-8.
 # What Windows reads as a folder, a drive, a stream or a device, or refuses, or drops from the end.
 _UNPORTABLE = re.compile(r'[\\:*?"<>|\x00-\x1f]|[. ]\Z')
@@ -37,9 +37,9 @@ def check_name(name: object) -> str:
     )
 
 
-def cell_file_name(code: str, number: int, suffix: str) -> str:
+def cell_file_name(code: str, number: int, suffix: str, tag: str = "") -> str:
     """The checksum keeps it apart from another cell's file, which may come out of an archive."""
-    return f".cell_{number}_{zlib.crc32(code.encode()) & 0xFFFF:04x}{suffix}"
+    return f".cell_{number}_{zlib.crc32(code.encode()) & 0xFFFF:04x}{tag}{suffix}"
 
 
 def is_cell_file(name: str) -> bool:

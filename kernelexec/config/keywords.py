@@ -17,6 +17,9 @@ class SandboxKeywords(TypedDict, total=False):
     image: StrPath | None
     runtime: Literal["auto", "bubblewrap", "docker", "podman", "gvisor"] | None
     packages: Sequence[str] | None
+    r_packages: Sequence[str] | None
+    allow_packages: Sequence[str] | None
+    workdir: StrPath | None
     env: Mapping[str, str] | None
     mounts: Mapping[str, StrPath] | None
     allow_internet: bool | None

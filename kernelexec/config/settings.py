@@ -21,6 +21,7 @@ from pydantic import (
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.reading import explain
 from kernelexec.common.sizes import GIB, MIB, machine_cpus, size_text
+from kernelexec.config import packages as package_names
 from kernelexec.config import values
 from kernelexec.config.scope import Layer, Request, Scope
 from kernelexec.errors import InputError
@@ -63,9 +64,17 @@ class Settings(BaseModel):
     )
     packages: Annotated[
         Entries,
-        AfterValidator(values.requirements),
+        AfterValidator(package_names.requirements),
         Scope(Layer.SANDBOX, Request.BY_POLICY, repeated_flag=("--package", "REQUIREMENT")),
     ] = Field(default=(), description="extra pip requirements")
+    r_packages: Annotated[
+        Entries,
+        AfterValidator(package_names.r_requirements),
+        Scope(Layer.SANDBOX, Request.BY_POLICY, repeated_flag=("--r-package", "NAME")),
+    ] = Field(default=(), description="extra R packages, from conda-forge")
+    allow_packages: Annotated[Entries, Scope(Layer.SESSION, repeated_flag=("--allow-package", "NAME"))] = Field(
+        default=(), description="packages that a model or a request may add: NAME, r-NAME for R, or '*'"
+    )
     env: Annotated[
         dict[str, str],
         BeforeValidator(values.table),
@@ -78,6 +87,9 @@ class Settings(BaseModel):
         AfterValidator(values.mounts),
         Scope(Layer.RUNTIME, repeated_flag=("--mount", "TARGET=FOLDER"), is_path=True),
     ] = Field(default={}, description="host folders to show read-only, by their path in the sandbox")
+    workdir: Annotated[Path | None, AfterValidator(values.optional_folder), Scope(Layer.RUNTIME, is_path=True)] = Field(
+        default=None, description="a host folder to be the workspace, which cells can change"
+    )
     allow_internet: Annotated[bool, Scope(Layer.SESSION, Request.BY_POLICY)] = Field(
         default=False, description="allow HTTP and HTTPS to public addresses"
     )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelexec.common.languages import LANGUAGES, find_language
 
-BUILT_IN_IMAGES = ("standard", "slim")
+BUILT_IN_IMAGES = ("standard", "slim", "full")
 _MOST_ENV_BYTES = 100_000
 _SANDBOX_FOLDERS = (
     "/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/proc", "/dev", "/sys", "/run", "/tmp", "/var",
@@ -62,27 +62,6 @@ def absolute(path: Path) -> Path:
     return path.expanduser().absolute()
 
 
-def requirements(lines: Iterable[str]) -> tuple[str, ...]:
-    """In a canonical form. All but names with versions are refused."""
-    return tuple(sorted(set(map(_requirement, lines))))
-
-
-def _requirement(line: str) -> str:
-    from packaging.requirements import InvalidRequirement, Requirement  # Slow, and seldom needed.
-
-    try:
-        requirement = Requirement(line)
-    except InvalidRequirement:
-        requirement = None
-    if not requirement or requirement.url or line.endswith((".whl", ".tar.gz", ".zip")):
-        raise ValueError(
-            f"{line!r} is not a package name with an optional version, such as 'polars>=1'. "
-            "Options, URLs and local paths are refused"
-        )
-    requirement.name = requirement.name.lower()
-    return str(requirement)
-
-
 def variables(value: dict[str, str]) -> dict[str, str]:
     for name, text in value.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -111,6 +90,10 @@ def folder(path: Path) -> Path:
     if not path.expanduser().is_dir():
         raise ValueError(f"{path} is not a folder")
     return path.expanduser().resolve()
+
+
+def optional_folder(path: Path | None) -> Path | None:
+    return None if path is None else folder(path)
 
 
 def hosts(value: tuple[str, ...]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from kernelexec.errors import InputError
 from kernelexec.execution import mime_types
 from kernelexec.execution.displays import Media, Part, display_parts
 from kernelexec.export.entries import Output
-from kernelexec.result import Attachment
+from kernelexec.result import Attachment, Origin
 from kernelexec.sandbox.protocol import Files, Stamp
 
 WORKSPACE = "work/"
@@ -27,14 +27,15 @@ _LARGEST_SCRAP = KIB
 _NAMES_SHOWN = 10
 
 
-def scan_workspace(files: Files) -> dict[str, Stamp]:
+def scan_workspace(files: Files, since_ns: int = 0) -> dict[str, Stamp]:
     """The user's files, by their names in the workspace."""
-    return {name: stamp for name, stamp in files.scan("work", hidden=True).items() if not is_cell_file(name)}
+    stamps = files.scan("work", hidden=True, since_ns=since_ns)
+    return {name: stamp for name, stamp in stamps.items() if not is_cell_file(name)}
 
 
-def scan_sandbox(files: Files) -> dict[str, Stamp]:
+def scan_sandbox(files: Files, since_ns: int) -> dict[str, Stamp]:
     """The files that a result may tell of, by their paths in the sandbox."""
-    stamps = {WORKSPACE + name: stamp for name, stamp in scan_workspace(files).items()}
+    stamps = {WORKSPACE + name: stamp for name, stamp in scan_workspace(files, since_ns).items()}
     for folder in _OTHER_FOLDERS:
         stamps |= {f"{folder}/{name}": stamp for name, stamp in files.scan(folder, hidden=False).items()}
     return {path: stamp for path, stamp in stamps.items() if "__pycache__/" not in path}
@@ -146,7 +147,7 @@ class _Collector:
         name = self._claim(f"{stem}-{self._media_count}{mime_types.ending_for(mime_type)}")
         if not self._admit(name, len(data)):
             return None
-        self.attachments.append(Attachment(name, mime_type, data))
+        self.attachments.append(Attachment(name, mime_type, data, origin="display"))
         return name
 
     def add_files(self) -> None:
@@ -165,7 +166,9 @@ class _Collector:
         except (InputError, OSError):
             self._left_out.append(f"{path.removeprefix(WORKSPACE)[:100]!a} (unreadable)")
             return None
-        self._read_files[name] = Attachment(name, mime_types.type_of_file(name, data), data, stamp.is_executable)
+        origin: Origin = "workspace" if path.startswith(WORKSPACE) else "elsewhere"
+        mime_type = mime_types.type_of_file(name, data)
+        self._read_files[name] = Attachment(name, mime_type, data, stamp.is_executable, origin)
         return self._read_files[name]
 
     def _name_of(self, path: str) -> str:
@@ -194,4 +197,5 @@ class _Collector:
             f"Attachments left out: {listed(self._left_out, _NAMES_SHOWN)}. The limits are "
             f"max_attachments={self._settings.max_attachments} and "
             f"max_attachment_bytes={size_text(self._settings.max_attachment_bytes)}."
+            f"{' The workdir has its files all the same.' if self._settings.workdir else ''}"
         )

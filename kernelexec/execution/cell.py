@@ -15,6 +15,7 @@ from kernelexec.config import Settings
 from kernelexec.execution import outcome
 from kernelexec.execution.kernel import Kernel, Reply
 from kernelexec.execution.outcome import Outcome
+from kernelexec.execution.source import Source
 from kernelexec.execution.transcript import Transcript
 from kernelexec.result import ToolCall
 
@@ -28,23 +29,29 @@ _MOST_FAULTS, _LONGEST_FAULT = 10, 200
 
 @dataclass(frozen=True)
 class Cell:
-    code: str
+    source: Source
     number: int
     settings: Settings
+    in_session: bool
     is_last: bool  # After the last cell, a kernel ends as a script does.
     kernel_setup: dict[str, Any]  # Empty, unless this is the kernel's first cell.
+    file_tag: str
+
+    @property
+    def code(self) -> str:
+        return self.source.code
 
     @functools.cached_property
     def file_name(self) -> str:
-        return cell_file_name(self.code, self.number, LANGUAGES[self.settings.language].suffixes[0])
+        return cell_file_name(self.code, self.number, LANGUAGES[self.settings.language].suffixes[0], self.file_tag)
 
     @property
     def budget_seconds(self) -> float:
-        return self.settings.budget(session=not self.is_last)
+        return self.settings.budget(session=self.in_session)
 
     @property
     def grace_seconds(self) -> float:
-        return _CALL_GRACE_SECONDS if self.is_last else _SESSION_GRACE_SECONDS
+        return _SESSION_GRACE_SECONDS if self.in_session else _CALL_GRACE_SECONDS
 
 
 @dataclass
@@ -73,6 +80,7 @@ async def drive(cell: Cell, kernel: Kernel, transcript: Transcript, stop_request
     run = Run(cell, transcript)
     started = time.perf_counter()
     metadata = {"number": cell.number, "file": cell.file_name, "last": cell.is_last, **cell.kernel_setup}
+    metadata.update(has_stdin=bool(cell.source.stdin), args=cell.source.args, script=cell.source.script)
     reply = kernel.execute(cell.code, metadata)
     await _first_of(reply, stop_request, seconds=cell.budget_seconds)
     run.seconds = time.perf_counter() - started

@@ -19,6 +19,8 @@ _LONGEST_HEADERS = 1 << 16
 _FIELDS: dict[str, dict[str, type]] = {
     "execute_reply": {"exit_code": int, "ename": str, "evalue": str, "traceback": list, "state_lost": bool},
     "shadow_reply": {"is_shadowed": bool},
+    "replaced_reply": {"modules": list},
+    "inspect_reply": {"text": str},
     "complete_reply": {"matches": list},
     "display_data": {"data": dict},
     "update_display_data": {"data": dict},

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernelexec.common.text import clip, plain
+from kernelexec.config import Settings
 from kernelexec.execution.attachments import Collected
 from kernelexec.execution.cell import Run
-from kernelexec.execution.outcome import with_limits
+from kernelexec.execution.outcome import from_exit_code, with_limits
 from kernelexec.export.entries import Output
-from kernelexec.images.spec import R_PACKAGE_ADVICE
 from kernelexec.result import Chunk, ErrorInfo, Result, Status
 
 
@@ -23,11 +23,15 @@ def build_result(run: Run, collect: Callable[[list[Output]], Collected]) -> tupl
 
     outcome, notices = with_limits(run.outcome, run.limits_reached, settings)
     if outcome.lacks_package:
-        notices.append(R_PACKAGE_ADVICE)
+        notices.append(_package_advice(settings))
     notices += transcript.notices
     notices += [notice for notice in (collected.left_out, collected.outside) if notice]
     error = replace(outcome.error, traceback=plain(outcome.error.traceback)) if outcome.error else None
-    closing = [_error_chunk(error)] if error else []
+    # A script has written its own traceback.
+    told = (
+        from_exit_code(outcome.exit_code).error if run.cell.source.script and outcome.status == Status.ERROR else error
+    )
+    closing = [_error_chunk(told)] if told else []
     closing += [Chunk(f"[{notice}]\n", "notice") for notice in notices]
 
     text, was_cut = model_text(outputs, collected.display_texts, closing, settings.max_output_chars, transcript.log.cut)
@@ -50,6 +54,19 @@ def build_result(run: Run, collect: Callable[[list[Output]], Collected]) -> tupl
         secrets=settings.env,
     )
     return result, closing
+
+
+def _package_advice(settings: Settings) -> str:
+    """What a model can really do about a package that is not there."""
+    if settings.allow_packages:
+        which = "" if "*" in settings.allow_packages else f" These are allowed: {', '.join(settings.allow_packages)}."
+        return f"To add a package, name it in the `packages` argument, instead of installing it in the code.{which}"
+    if settings.has_network and settings.language != "r":
+        return "`pip install` can add a package, if its index is among the hosts that can be reached."
+    keyword = "r_packages" if settings.language == "r" else "packages"
+    return (
+        f"A cell cannot install packages here. Use those that are installed, or ask the user to add it with {keyword}=."
+    )
 
 
 def _error_chunk(error: ErrorInfo) -> Chunk:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import datetime
 from typing import Any
 
@@ -38,9 +39,19 @@ def fill_in_run(cell: dict[str, Any], record: CellRecord, number: int, redactor:
     cell["metadata"]["execution"] = {"iopub.execute_input": start.isoformat(), "shell.execute_reply": end.isoformat()}
 
     own_metadata = {name: getattr(record, name) for name in ("language", "exit_code", "duration_ms", "status")}
+    if record.invocation:
+        own_metadata["invocation"] = _without_secrets(record.invocation, redactor)
     if record.tool_calls:
         own_metadata["tool_calls"] = [redactor.fields(call) for call in record.tool_calls]
     cell["metadata"]["kernelexec"] = own_metadata
+
+
+def _without_secrets(invocation: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    kept = {name: redactor.value(value) for name, value in invocation.items() if name != "stdin_base64"}
+    binary = invocation.get("stdin_base64")
+    if binary:
+        kept |= {"lacks_stdin": True} if redactor.found_in(base64.b64decode(binary)) else {"stdin_base64": binary}
+    return kept
 
 
 def _tags(record: CellRecord) -> list[str]:

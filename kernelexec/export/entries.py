@@ -23,6 +23,8 @@ class CellRecord:
     outputs: list[Output]
     tool_calls: list[dict[str, Any]]
     environment: dict[str, Any]
+    invocation: dict[str, Any] = field(repr=False)
+    image_record: dict[str, Any] | None = field(repr=False)
     secrets: dict[str, str] = field(repr=False)
 
 

@@ -21,6 +21,11 @@ from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.export.setup_cells import Cell
 
 FORMAT_VERSION = 1
+_KINDS = ("packages", "r_packages")
+
+
+def _pins_of(environment: Mapping[str, Any]) -> set[tuple[str, str]]:
+    return {(kind, pin) for kind in _KINDS for pin in environment.get(kind, ())}
 
 
 def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
@@ -40,7 +45,8 @@ class _Builder:
         self._code_redactor = Redactor(self._secrets, SHORTEST_IN_CODE)
         self._output_redactor = Redactor(self._secrets)
         self._entries = [self._without_secret_data(entry) for entry in entries]
-        self._environment = self._records[-1].environment if self._records else {}
+        self._environment = self._records[0].environment if self._records else {}
+        self._installed = _pins_of(self._environment)
         used = {record.language for record in self._records}
         self._is_mixed = len(used) > 1
         self._language = LANGUAGES[used.pop()] if len(used) == 1 else PYTHON
@@ -53,8 +59,9 @@ class _Builder:
     def opening_cells(self) -> Iterator[Cell]:
         if self._is_mixed:
             yield setup_cells.magics()
-        if self._environment.get("packages"):
-            yield setup_cells.packages(self._environment["packages"])
+        pins = [self._environment.get(name, ()) for name in _KINDS]
+        if any(pins):
+            yield setup_cells.packages(*pins)
         calls = [self._output_redactor.fields(call) for record in self._records for call in record.tool_calls]
         if calls and self._language is PYTHON:
             yield setup_cells.recorded_tools(calls)
@@ -69,11 +76,22 @@ class _Builder:
             if kind is InputFile:
                 yield from setup_cells.inputs(group, self._language)
             elif kind is CellRecord:
-                yield from (self._code_cell(record, next(numbers)) for record in group)
+                for record in group:
+                    yield from self._install_cells(record)
+                    yield self._code_cell(record, next(numbers))
             elif kind is Note:
                 yield from (setup_cells.markdown_cell(self._code_redactor.value(note.markdown)) for note in group)
             else:
                 yield from (setup_cells.reset() for _ in group)
+
+    def _install_cells(self, record: CellRecord) -> Iterator[Cell]:
+        """For the packages that the session has gained since the cell before."""
+        added = [
+            [pin for pin in record.environment.get(kind, ()) if (kind, pin) not in self._installed] for kind in _KINDS
+        ]
+        self._installed |= _pins_of(record.environment)
+        if any(added):
+            yield setup_cells.install(*added)
 
     def _code_cell(self, record: CellRecord, number: int) -> Cell:
         cell = code_cell(record, number, self._output_redactor, mixed=self._is_mixed)
@@ -97,6 +115,7 @@ class _Builder:
             "kernelexec": {
                 "version": FORMAT_VERSION,
                 **self._environment,
+                "image_record": self._records[-1].image_record if self._records else None,
                 "mixed": self._is_mixed,
                 "env": sorted(self._secrets),
                 "inputs": inputs,

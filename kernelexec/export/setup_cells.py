@@ -32,9 +32,17 @@ def magics() -> Cell:
     return _hidden_code_cell(_source("magics"), "magics")
 
 
-def packages(pins: Sequence[str]) -> Cell:
-    text = f"These packages were added to the image:\n\n    pip install {' '.join(pins)}"
+def packages(pins: Sequence[str], r_pins: Sequence[str]) -> Cell:
+    text = "These packages were added to the image:\n"
+    if pins:
+        text += f"\n    pip install {' '.join(pins)}"
+    if r_pins:
+        text += f"\n    conda install -c conda-forge {' '.join(f'r-{pin}' for pin in r_pins)}"
     return markdown_cell(text, role="packages")
+
+
+def install(pins: Sequence[str], r_pins: Sequence[str]) -> Cell:
+    return markdown_cell(packages(pins, r_pins)["source"], role="install", packages=pins, r_packages=r_pins)
 
 
 def recorded_tools(calls: Sequence[Mapping[str, Any]]) -> Cell:

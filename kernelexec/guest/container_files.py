@@ -17,13 +17,13 @@ _PATIENCE_SECONDS = 60
 _COPY_BYTES = 2**20
 
 
-def serve(request: dict[str, Any], connection: socket.socket) -> None:
+def serve(request: dict[str, Any], connection: socket.socket, *, has_workdir: bool) -> None:
     connection.settimeout(_PATIENCE_SECONDS)
     root = os.open("/", os.O_RDONLY | os.O_DIRECTORY)
     # If the connection fails, the host finds that out for itself.
     with contextlib.suppress(OSError), connection, cast(BinaryIO, connection.makefile("rwb")) as stream:
         try:
-            _do(request, FileTree(root), stream)
+            _do(request, FileTree(root, lends_modes=not has_workdir), stream)
         except OSError as error:
             _answer(stream, -(error.errno or errno.EIO))
     os.close(root)
@@ -37,7 +37,7 @@ def _answer(stream: BinaryIO, value: Any) -> None:
 def _do(request: dict[str, Any], files: FileTree, stream: BinaryIO) -> None:
     path = request["path"]
     if request["do"] == "scan":
-        _answer(stream, files.scan(path, hidden=request["hidden"]))
+        _answer(stream, files.scan(path, hidden=request["hidden"], since_ns=request["since_ns"]))
     elif request["do"] == "size":
         _answer(stream, files.size(path))
     elif request["do"] == "put":

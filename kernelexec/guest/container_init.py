@@ -24,6 +24,7 @@ from .constants import GUEST_FOLDER
 _SOCKET = Path("/run/host/init")
 _SUPERVISOR = f"import sys; sys.path[0] = {GUEST_FOLDER!r}; import kernelexec_guest.supervisor as s; s.in_container()"
 _KERNEL_CONNECTIONS = ("control", "shell", "iopub", "stdout", "stderr")
+_HAS_WORKDIR = "with-workdir" in sys.argv
 _READY = b"\n"
 _READ_SIZE = 1 << 18
 _UNCLAIMED_SECONDS = 120  # After this, the host has died before it could dial.
@@ -105,7 +106,7 @@ class _Init:
         with connection, contextlib.suppress(Exception):
             request = await self._read_request(connection)
             if request["do"] in container_files.REQUESTS:
-                container_files.serve(request, connection)
+                container_files.serve(request, connection, has_workdir=_HAS_WORKDIR)
             else:
                 await self._handlers[request["do"]](request, connection)
 
@@ -175,6 +176,8 @@ def main() -> None:
     try:
         linux.hide_memory()
         linux.load_filter(seccomp.program(has_cgroup=True))
+        if _HAS_WORKDIR:
+            linux.load_filter(seccomp.workdir_program())
         home.create("/home/user")
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Reaps every orphan.
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Pid 1 gets only the signals that it handles.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import stat
@@ -38,7 +39,7 @@ class Stamp(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(parent: int, name: str, *, is_folder: bool) -> Iterator[int]:
+def _opened(parent: int, name: str, *, is_folder: bool, lends_modes: bool) -> Iterator[int]:
     # Without O_NONBLOCK, a FIFO or a lease would hold the reader up. With O_DIRECTORY, gVisor follows a link.
     flags = os.O_RDONLY | os.O_NONBLOCK
     needed = stat.S_IRUSR | (stat.S_IXUSR if is_folder else 0)
@@ -46,12 +47,16 @@ def _opened(parent: int, name: str, *, is_folder: bool) -> Iterator[int]:
         try:
             descriptor = os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
         except PermissionError:
+            if not lends_modes:
+                raise
             descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
         undo.callback(os.close, descriptor)
         mode = os.fstat(descriptor).st_mode
         if not (stat.S_ISDIR(mode) if is_folder else stat.S_ISREG(mode)):
             raise OSError(errno.ENOENT, "not a folder" if is_folder else "not a file")
-        if mode & needed != needed and os.geteuid() != 0:  # The owner's own modes are lent for a moment.
+        if (
+            lends_modes and mode & needed != needed and os.geteuid() != 0
+        ):  # The owner's own modes are lent for a moment.
             same_file = f"/proc/self/fd/{descriptor}"
             os.chmod(same_file, mode | needed)
             undo.callback(os.chmod, same_file, mode)
@@ -63,8 +68,10 @@ def _opened(parent: int, name: str, *, is_folder: bool) -> Iterator[int]:
 class FileTree:
     """Paths are relative to the folder that `root` is open on. Every method blocks."""
 
-    def __init__(self, root: int) -> None:
+    def __init__(self, root: int, *, lends_modes: bool) -> None:
+        """`lends_modes` opens even what the owner has closed, by changing its mode for a moment."""
         self._root_descriptor = root
+        self._opened = functools.partial(_opened, lends_modes=lends_modes)
 
     def _root(self) -> int:
         return self._root_descriptor
@@ -78,14 +85,14 @@ class FileTree:
             for parent in parents:
                 if make and not os.access(parent, os.F_OK, dir_fd=folder, follow_symlinks=False):
                     os.mkdir(parent, 0o755, dir_fd=folder)
-                folder = stack.enter_context(_opened(folder, parent, is_folder=True))
+                folder = stack.enter_context(self._opened(folder, parent, is_folder=True))
             yield folder, name
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[BinaryIO]:
         with (
             self._parent(path) as (folder, name),
-            _opened(folder, name, is_folder=False) as descriptor,
+            self._opened(folder, name, is_folder=False) as descriptor,
             open(descriptor, "rb", closefd=False) as file,
         ):
             yield file
@@ -116,27 +123,31 @@ class FileTree:
                 raise
             return Stamp.of(os.stat(name, dir_fd=folder, follow_symlinks=False))
 
-    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
+    def scan(self, folder: str, *, hidden: bool, since_ns: int = 0) -> dict[str, Stamp]:
         stamps: dict[str, Stamp] = {}
-        with self._parent(folder) as (parent, name):
-            _scan(parent, name, "", hidden, stamps)
-        return stamps
 
+        def add_folder(parent: int, name: str, prefix: str) -> None:
+            with self._opened(parent, name, is_folder=True) as opened, os.scandir(opened) as entries:
+                for entry in entries:
+                    if hidden or not entry.name.startswith("."):
+                        add_entry(opened, entry, prefix + entry.name)
 
-def _scan(parent: int, name: str, prefix: str, hidden: bool, stamps: dict[str, Stamp]) -> None:
-    with _opened(parent, name, is_folder=True) as folder, os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith(".") and not hidden:
-                continue
-            path = prefix + entry.name
+        def add_entry(parent: int, entry: os.DirEntry[str], path: str) -> None:
             try:
                 if entry.is_file(follow_symlinks=False):
-                    stamps[path] = Stamp.of(entry.stat(follow_symlinks=False))
+                    info = entry.stat(follow_symlinks=False)
+                    if info.st_ctime_ns >= since_ns:
+                        stamps[path] = Stamp.of(info)
                 elif entry.is_dir(follow_symlinks=False):
                     if len(path) >= _LONGEST_PATH or path.count("/") >= _DEEPEST:
                         raise OSError(errno.ENAMETOOLONG, "too deep")
-                    _scan(folder, entry.name, f"{path}/", hidden, stamps)
+                    add_folder(parent, entry.name, f"{path}/")
             except (FileNotFoundError, NotADirectoryError):  # A running process has removed or swapped it.
-                continue
+                return
             except OSError:  # No name may end in a slash, so the result will say that this was left out.
-                stamps[f"{path}/"] = Stamp(0, entry.inode(), 0, 0, False)
+                if not since_ns:
+                    stamps[f"{path}/"] = Stamp(0, entry.inode(), 0, 0, False)
+
+        with self._parent(folder) as (parent, name):
+            add_folder(parent, name, "")
+        return stamps

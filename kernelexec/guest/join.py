@@ -22,6 +22,8 @@ def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
     if not cgroups:
         os.sched_setaffinity(0, request["affinity"])
     linux.load_filter(seccomp.program(has_cgroup=bool(cgroups)))
+    if request["has_workdir"]:
+        linux.load_filter(seccomp.workdir_program())
 
 
 def be_first_oom_victim() -> None:

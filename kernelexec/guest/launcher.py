@@ -18,6 +18,7 @@ def _start_template(request: dict[str, Any], reply: socket.socket) -> None:
 
 
 def _make_sandbox(request: dict[str, Any], reply: socket.socket, lifeline: int) -> None:
+    above_workdir = os.open("/var", os.O_RDONLY | os.O_DIRECTORY)  # Among mounts that outlast the sandbox.
     linux.own_mounts()  # bwrap's own tmpfs has no limit on inodes, and cannot be shared between folders.
     linux.mount_tmpfs(_SCRATCH, request["scratch"])
     for name in ("work", "tmp", "shm", "run"):
@@ -35,7 +36,7 @@ def _make_sandbox(request: dict[str, Any], reply: socket.socket, lifeline: int) 
         report = file.read()
     # With no report bwrap has failed, and the host reads why on the lifeline.
     pidfd = [linux.pidfd_open(json.loads(report)["child-pid"])] if report else []
-    wire.send(reply, {}, [os.open(_SCRATCH, os.O_RDONLY | os.O_DIRECTORY), *pidfd])
+    wire.send(reply, {}, [os.open(_SCRATCH, os.O_RDONLY | os.O_DIRECTORY), above_workdir, *pidfd])
 
 
 def _listen(request: dict[str, Any], reply: socket.socket, pidfd: int) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import stat
 from functools import cache
 
 from . import linux
@@ -18,6 +19,11 @@ _REFUSED = """
 _ABSENT = "clone3 io_uring_setup io_uring_enter io_uring_register"
 # Without a cgroup, these hold memory that no process shows, or undo the CPU limit.
 _ABSENT_WITHOUT_CGROUP = "memfd_create memfd_secret shmget msgget semget mq_open sched_setaffinity"
+# The calls that set a file's mode, and which argument that is.
+_MODES = {
+    "chmod": 1, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2, "creat": 1, "open": 2, "openat": 3,
+    "mknod": 1, "mknodat": 2,
+}  # fmt: skip
 _SOCKET_FAMILIES = {1, 2, 10, 16}  # Unix, IPv4, IPv6 and netlink. A vsock would reach past the namespace.
 _NAMESPACE_FLAGS = [1 << bit for bit in range(32) if linux.ALL_NAMESPACES >> bit & 1]
 
@@ -37,10 +43,12 @@ class _Comparison(ctypes.Structure):
     )
 
 
-def _rules(has_cgroup: bool) -> list[tuple[str, int, _Comparison | None]]:
-    """Each is a system call, the error that it gets, and the test of its arguments, if any."""
+_Rule = tuple[str, int, _Comparison | None]  # A system call, its error, and the test of its arguments, if any.
+
+
+def _rules(has_cgroup: bool) -> list[_Rule]:
     absent = _ABSENT if has_cgroup else f"{_ABSENT} {_ABSENT_WITHOUT_CGROUP}"
-    rules: list[tuple[str, int, _Comparison | None]] = []
+    rules: list[_Rule] = []
     rules += [(name, errno.EPERM, None) for name in _REFUSED.split()]
     rules += [(name, errno.ENOSYS, None) for name in absent.split()]
     rules += [("clone", errno.EPERM, _Comparison(0, _MASKED_EQUAL, flag, flag)) for flag in _NAMESPACE_FLAGS]
@@ -58,11 +66,23 @@ def _rules(has_cgroup: bool) -> list[tuple[str, int, _Comparison | None]]:
 
 @cache
 def program(*, has_cgroup: bool) -> bytes:
+    return _compiled(_rules(has_cgroup))
+
+
+def workdir_program() -> bytes:
+    """A second filter. A set-id program in a host folder would give its owner's rights to whoever ran it."""
+    rules: list[_Rule] = [("openat2", errno.ENOSYS, None)]  # Its mode cannot be filtered.
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        rules += [(name, errno.EPERM, _Comparison(index, _MASKED_EQUAL, bit, bit)) for name, index in _MODES.items()]
+    return _compiled(rules)
+
+
+def _compiled(rules: list[_Rule]) -> bytes:
     library = ctypes.CDLL("/usr/lib/libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_ALLOW))
     library.seccomp_attr_set(context, _OPTIMIZE, _BINARY_TREE)
-    for name, code, test in _rules(has_cgroup):
+    for name, code, test in rules:
         number = library.seccomp_syscall_resolve_name(name.encode())
         if library.seccomp_rule_add_array(context, _ERRNO | code, number, bool(test), test and ctypes.byref(test)):
             raise OSError(f"libseccomp refused the rule for {name}")

@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from kernelexec.errors import ImageError
 from kernelexec.images import rootfs
 from kernelexec.images.index import readable_output, with_index
 from kernelexec.images.lock import Package
 from kernelexec.images.program import GUEST_SOURCE, GUEST_TARGET, Program, Runner, guest_command
+from kernelexec.images.record import record_of
 from kernelexec.images.spec import Spec
 from kernelexec.images.staging import make_folder
 
@@ -20,7 +22,13 @@ from kernelexec.images.staging import make_folder
 def build_image(spec: Spec, draft: Path, cache: Path, mirror: str | None, run: Runner, lock: int) -> None:
     print(f"Building the sandbox image '{spec.name}' in {cache}. This happens once.", file=sys.stderr)
     root = draft / "root"
-    packages = _install_conda_packages(spec, root / "usr", cache / "conda", mirror, lock)
+    job = {"spec": str(spec.path), "prefix": str(root / "usr"), "cache": str(cache / "conda"), "mirror": mirror}
+    try:
+        packages = run_installer(job, lock)
+    except ImageError as error:
+        raise ImageError(f"Cannot build the image '{spec.name}': {error}") from None
+    if not spec.is_trusted:
+        rootfs.remove_outward_links(root / "usr")
     rootfs.complete(root)
     for label, program in _finishing_steps(spec, root).items():
         print(f"{label}...", file=sys.stderr)
@@ -28,12 +36,11 @@ def build_image(spec: Spec, draft: Path, cache: Path, mirror: str | None, run: R
         if exit_code:
             raise ImageError(f"Cannot build the image '{spec.name}':\n{readable_output(output)}")
     make_folder(draft / "packages")
-    versions = {package["name"]: package["version"] for package in packages}
-    (draft / "image.json").write_text(json.dumps({"spec": str(spec.path), "packages": versions}))
+    (draft / "image.json").write_text(json.dumps({"spec": str(spec.path), "record": record_of(spec, packages)}))
 
 
-def _install_conda_packages(spec: Spec, prefix: Path, downloads: Path, mirror: str | None, lock: int) -> list[Package]:
-    job = {"spec": str(spec.path), "prefix": str(prefix), "cache": str(downloads), "mirror": mirror}
+def run_installer(job: dict[str, Any], lock: int) -> list[Package]:
+    """Run conda.py, whose `_do` says what a job holds. Return the packages that it has installed or solved."""
     installer = subprocess.run(
         [sys.executable, "-m", "kernelexec.images.conda"],
         input=json.dumps(job).encode(),
@@ -43,10 +50,10 @@ def _install_conda_packages(spec: Spec, prefix: Path, downloads: Path, mirror: s
         umask=0o022,
     )
     if not installer.stdout:
-        raise ImageError(f"Cannot build the image '{spec.name}': the installer ended with {installer.returncode}")
+        raise ImageError(f"the installer ended with {installer.returncode}")
     report = json.loads(installer.stdout)
     if "error" in report:
-        raise ImageError(f"Cannot build the image '{spec.name}': {readable_output(report['error'])}")
+        raise ImageError(readable_output(report["error"]))
     packages: list[Package] = report["packages"]
     return packages
 

@@ -12,7 +12,9 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import rattler
 from rattler.exceptions import SolverError
@@ -28,8 +30,8 @@ _GLIBC = "2.34"
 _COMPILERS = re.compile(r"(gcc|gxx|gfortran)(_impl)?_linux-")
 
 
-def _channel(spec: Spec, mirror: str | None) -> rattler.Channel:
-    return rattler.Channel(f"{mirror.rstrip('/')}/{spec.channel}" if mirror else spec.channel)
+def _channel(name: str, mirror: str | None) -> rattler.Channel:
+    return rattler.Channel(f"{mirror.rstrip('/')}/{name}" if mirror else name)
 
 
 async def solve(spec: Spec, mirror: str | None, *, keep_base: bool = True) -> list[Package]:
@@ -37,38 +39,32 @@ async def solve(spec: Spec, mirror: str | None, *, keep_base: bool = True) -> li
     wanted = [*spec.conda, f"sysroot_{conda_platform()} {_GLIBC}.*"]
     base = (read_lock(spec.base) if spec.base and keep_base else None) or []
     try:
-        records = await rattler.solve(
-            [_channel(spec, mirror)],
-            wanted,
-            constraints=[f"{package['name']} =={package['version']}" for package in base],
-            # The image brings its own glibc, so the host's does not count.
-            virtual_packages=[
-                rattler.GenericVirtualPackage(
-                    rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-                )
-                for name, version in (("__glibc", _GLIBC), ("__linux", "5.14"), ("__unix", "0"))
-            ],
+        records = await _solve(
+            _channel(spec.channel, mirror), wanted, {entry["name"]: entry["version"] for entry in base}
         )
     except Exception as error:  # Rattler's exceptions share no base class.
         if base and isinstance(error, SolverError):
             return await solve(spec, mirror, keep_base=False)
         raise ImageError(f"Cannot solve {spec.path}: {error}") from None
-    return [
-        Package(
-            name=record.name.normalized,
-            version=str(record.version),
-            build=str(record.build),
-            subdir=record.subdir,
-            format="conda" if record.file_name.endswith(".conda") else "tar.bz2",
-            size=record.size or 0,
-            sha256=(record.sha256 or b"").hex(),
-        )
-        for record in _needed(records, wanted)
-    ]
+    return _needed(records, wanted, present=())
 
 
-def _needed(records: list[rattler.RepoDataRecord], wanted: list[str]) -> list[rattler.RepoDataRecord]:
-    by_name = {record.name.normalized: record for record in records}
+async def _solve(channel: rattler.Channel, wanted: list[str], versions: dict[str, str]) -> list[rattler.RepoDataRecord]:
+    # The image brings its own glibc, so the host's does not count.
+    system = {"__glibc": _GLIBC, "__linux": "5.14", "__unix": "0"}
+    return await rattler.solve(
+        [channel],
+        wanted,
+        constraints=[f"{name} =={version}" for name, version in versions.items()],
+        virtual_packages=[
+            rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+            for name, version in system.items()
+        ],
+    )
+
+
+def _needed(records: list[rattler.RepoDataRecord], wanted: list[str], present: Collection[str]) -> list[Package]:
+    by_name = {record.name.normalized: record for record in records if record.name.normalized not in present}
     needed: set[str] = set()
     queue = list(wanted)
     while queue:
@@ -76,7 +72,19 @@ def _needed(records: list[rattler.RepoDataRecord], wanted: list[str]) -> list[ra
         if name in by_name and name not in needed:
             needed.add(name)
             queue += [need for need in by_name[name].depends if name != "r-base" or not _COMPILERS.match(need)]
-    return [by_name[name] for name in sorted(needed)]
+    return [_package(by_name[name]) for name in sorted(needed)]
+
+
+def _package(record: rattler.RepoDataRecord) -> Package:
+    return Package(
+        name=record.name.normalized,
+        version=str(record.version),
+        build=str(record.build),
+        subdir=record.subdir,
+        format="conda" if record.file_name.endswith(".conda") else "tar.bz2",
+        size=record.size or 0,
+        sha256=(record.sha256 or b"").hex(),
+    )
 
 
 def _record(package: Package, channel_url: str) -> rattler.RepoDataRecord:
@@ -111,31 +119,55 @@ class _Reporter:
         return lambda *arguments: 0
 
 
-async def install(spec: Spec, prefix: Path, cache: Path, mirror: str | None) -> list[Package]:
-    packages = read_lock(spec) or await solve(spec, mirror)
-    channel_url = _channel(spec, mirror).base_url.rstrip("/")
+async def _install(packages: list[Package], channel: rattler.Channel, job: dict[str, Any], *, is_quiet: bool) -> None:
+    channel_url = channel.base_url.rstrip("/")
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True)) as progress:
+    with Progress(*columns, console=Console(stderr=True), disable=is_quiet) as progress:
         await rattler.install(
             [_record(package, channel_url) for package in packages],
-            prefix,
-            cache_dir=cache,
-            alternative_target_prefix="/usr",
+            job["prefix"],
+            cache_dir=Path(job["cache"]),
+            alternative_target_prefix=job.get("shown_at", "/usr"),
             execute_link_scripts=False,  # They would run outside any sandbox.
             show_progress=False,
             reporter=_Reporter(progress, "Fetching packages", packages),  # type: ignore[arg-type]
         )
-    return packages
+
+
+async def _solve_on_top(channel: rattler.Channel, wanted: list[str], present: dict[str, str]) -> list[Package]:
+    """What R packages need beyond the `present` versions of an image."""
+    try:
+        records = await _solve(channel, wanted, present)
+    except SolverError:  # They may bring their own version of a library, as long as R itself does not load it.
+        of_r = _needed(await _solve(channel, ["r-base"], present), ["r-base"], present=())
+        fixed = {package["name"] for package in of_r} | {name for name in present if name.startswith("r-")}
+        records = await _solve(channel, wanted, {name: present[name] for name in fixed & present.keys()})
+    same = {record.name.normalized for record in records if present.get(record.name.normalized) == str(record.version)}
+    return _needed(records, wanted, same)
+
+
+async def _do(job: dict[str, Any]) -> list[Package]:
+    """A job installs an image's `spec`, or solves what is `wanted` on top of an image, or installs those `packages`."""
+    if "spec" in job:
+        spec = load_spec(job["spec"])
+        packages = read_lock(spec) or await solve(spec, job["mirror"])
+        await _install(packages, _channel(spec.channel, job["mirror"]), job, is_quiet=False)
+        return packages
+    channel = _channel(job["channel"], job["mirror"])
+    if "wanted" in job:
+        return await _solve_on_top(channel, job["wanted"], job["present"])
+    await _install(job["packages"], channel, job, is_quiet=True)
+    return list(job["packages"])
 
 
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     job = json.load(sys.stdin)
     try:
-        work = install(load_spec(job["spec"]), Path(job["prefix"]), Path(job["cache"]), job["mirror"])
-        print(json.dumps({"packages": asyncio.run(work)}), flush=True)
+        print(json.dumps({"packages": asyncio.run(_do(job))}), flush=True)
     except Exception as error:
-        print(json.dumps({"error": str(error)}), flush=True)
+        lines = dict.fromkeys(str(error).splitlines())  # The solver repeats itself for each build.
+        print(json.dumps({"error": "\n".join(lines)}), flush=True)
     os._exit(0)  # Rattler's threads may still call back, which a closing interpreter does not survive.
 
 

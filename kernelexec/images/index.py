@@ -112,6 +112,10 @@ def _shown(place: str, files: dict[str, Path]) -> str | None:
     return place
 
 
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
 def readable_output(text: str) -> str:
-    """The end of an installer's output, for an error message, without the credentials in its URLs."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)[-_OUTPUT_CHARACTERS:].rstrip()
+    """The end of an installer's output, for an error message."""
+    return without_credentials(text)[-_OUTPUT_CHARACTERS:].rstrip()

@@ -9,6 +9,10 @@ from pathlib import Path
 SANDBOX_USER = 1000
 GUEST_SOURCE = Path(__file__).parent.parent / "guest"
 GUEST_TARGET = "/opt/kernelexec/kernelexec_guest"
+PACKAGES = "/opt/packages"
+PYTHON_PACKAGES, R_PACKAGES = f"{PACKAGES}/python", f"{PACKAGES}/r"
+# Beside an image's root. If it is there, the host takes bubblewrap and its loader from it instead.
+TRUSTED_ROOT = "trusted"
 # The links at the top of every root file system.
 LINKS = {
     "/bin": "usr/bin",

@@ -17,7 +17,7 @@ from kernelexec.config.values import BUILT_IN_IMAGES
 from kernelexec.errors import InputError
 from kernelexec.images.first_release import BUILT_IN_PACKAGES
 
-R_PACKAGE_ADVICE = "R packages come through an image spec: list them there under `conda`, as r-NAME."
+CONDA_FORGE = "conda-forge"
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside the package.
 _SPECS = next(path for path in (_PACKAGE / "sandbox_images", _PACKAGE.parent / "sandbox_images") if path.is_dir())
@@ -28,9 +28,10 @@ class _SpecFile(BaseModel):
 
     version: Literal[1] = 1
     extends: str = "standard"
-    channel: str = "conda-forge"
+    channel: str = CONDA_FORGE
     conda: Entries = ()
     pip: Entries = ()
+    trusted: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,20 @@ class Spec:
     channel: str
     conda: tuple[str, ...]  # With those of the base, as is `pip`.
     pip: tuple[str, ...]
+    is_trusted: bool = True  # If not, the host runs none of its programs.
 
     @property
     def name(self) -> str:
         return self.path.stem
 
     @property
+    def is_built_in(self) -> bool:
+        return self.path.parent == _SPECS.resolve()
+
+    @property
     def built_in_base(self) -> Spec:
         """The nearest built-in spec, which may be this one."""
-        if self.base is None or self.path.parent == _SPECS.resolve():
+        if self.base is None or self.is_built_in:
             return self
         return self.base.built_in_base
 
@@ -80,7 +86,7 @@ def package_names(spec: Spec) -> list[str]:
 def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
     path = (_SPECS / f"{image}.toml" if image in BUILT_IN_IMAGES else Path(image)).resolve()
     if not path.is_file():
-        raise InputError(f"There is no image spec at {image}. Use 'standard', 'slim' or a TOML file's path.")
+        raise InputError(f"There is no image spec at {image}. Use 'standard', 'slim', 'full' or a TOML file's path.")
     if path in children:
         raise InputError(f"The image spec {path} extends itself.")
     try:
@@ -91,4 +97,5 @@ def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
         return Spec(path, None, file.channel, file.conda, file.pip)
     built_in = file.extends.strip().lower()
     base = load_spec(built_in if built_in in BUILT_IN_IMAGES else str(path.parent / file.extends), (*children, path))
-    return Spec(path, base, file.channel, base.conda + file.conda, base.pip + file.pip)
+    is_trusted = file.trusted and base.is_trusted
+    return Spec(path, base, file.channel, base.conda + file.conda, base.pip + file.pip, is_trusted)

@@ -29,6 +29,11 @@ def open_to_all(folder: Path) -> None:
             path.chmod(mode | _READ_BY_ALL | (_RUN_BY_ALL if mode & stat.S_IXUSR else 0))
 
 
+def link_tree(source: Path, target: Path) -> None:
+    """A copy that takes no room."""
+    shutil.copytree(source, target, symlinks=True, copy_function=os.link)
+
+
 @contextlib.contextmanager
 def locked(path: Path, mode: int) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)

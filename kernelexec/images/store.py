@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import hashlib
 import json
 import logging
@@ -16,21 +17,28 @@ from kernelexec.common.telemetry import span
 from kernelexec.errors import ImageError
 from kernelexec.images.build import build_image, compile_guest
 from kernelexec.images.lock import conda_platform, read_lock
-from kernelexec.images.program import GUEST_SOURCE, Runner
-from kernelexec.images.spec import Spec
-from kernelexec.images.staging import locked, make_folder, make_once
+from kernelexec.images.program import GUEST_SOURCE, TRUSTED_ROOT, Runner
+from kernelexec.images.record import ImageRecord, locked_versions
+from kernelexec.images.spec import Spec, load_spec
+from kernelexec.images.staging import link_tree, locked, make_folder, make_once
 
 _log = logging.getLogger(__name__)
-_RECIPE = 2  # Raise this when the same lock must give a different root file system.
+_RECIPE = 3  # Raise this when the same lock must give a different root file system.
 _DIGEST_LENGTH = 12
 
 
 @dataclass(frozen=True)
 class Image:
     folder: Path
-    packages: dict[str, str]  # Conda packages and their versions.
+    spec: Spec
+    record: ImageRecord = field(repr=False)
     guest: Path  # A copy of guest/ that the sandbox's user can read.
     in_use: IO[bytes] = field(repr=False, compare=False)  # A shared lock, which keeps `prune` away.
+
+    @functools.cached_property
+    def packages(self) -> dict[str, str]:
+        """Conda packages and their versions."""
+        return locked_versions(self.record)
 
     @property
     def id(self) -> str:
@@ -47,7 +55,7 @@ def _digest(content: bytes) -> str:
 
 def image_id(spec: Spec) -> str:
     conda_packages: object = read_lock(spec) or (spec.channel, spec.conda)
-    contents = json.dumps([_RECIPE, conda_platform(), conda_packages, spec.pip])
+    contents = json.dumps([_RECIPE, conda_platform(), conda_packages, spec.pip, spec.is_trusted])
     return f"{spec.name}-{_digest(contents.encode())}"
 
 
@@ -64,6 +72,10 @@ def open_image(spec: Spec, cache: Path, mirror: str | None, run: Runner) -> Imag
     def build(draft: Path, lock: int) -> None:
         _log.info("Building the image %s", folder.name)
         with span("image.build", image=folder.name):
+            if not spec.is_trusted:
+                trusted = open_image(load_spec("slim"), cache, mirror, run)
+                with trusted.in_use:
+                    link_tree(trusted.root, draft / TRUSTED_ROOT)
             build_image(spec, draft, cache, mirror, run, lock)
 
     try:
@@ -77,7 +89,7 @@ def open_image(spec: Spec, cache: Path, mirror: str | None, run: Runner) -> Imag
         raise ImageError(
             f"Cannot build the image '{spec.name}' in {cache}: {error}. Make room there, or set cache_dir."
         ) from None
-    return Image(folder, json.load(in_use)["packages"], guest, in_use)
+    return Image(folder, spec, json.load(in_use)["record"], guest, in_use)
 
 
 def built_images(cache: Path) -> dict[Path, Path]:

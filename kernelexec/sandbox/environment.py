@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 from kernelexec.config import Settings
-from kernelexec.images.program import ENVIRONMENT
+from kernelexec.images.program import ENVIRONMENT, PYTHON_PACKAGES, R_PACKAGES
 from kernelexec.sandbox.protocol import Limits
 
-PACKAGES_FOLDER = "/opt/packages"
 WRITABLE_FOLDERS = ("/work", "/tmp", "/home/user", "/dev/shm")
 # /run has the kernels' own files, so it is apart from the disk: a full disk must not stop the next cell.
 RUN_TMPFS_OPTIONS = "size=128m,nr_inodes=50000,mode=755"
@@ -33,7 +32,10 @@ def base_environment(cpus: int) -> dict[str, str]:
     return {
         **ENVIRONMENT,
         **dict.fromkeys(_THREAD_POOLS, str(cpus)),
-        "PATH": f"/run/bin:/home/user/.local/bin:{PACKAGES_FOLDER}/bin:/usr/bin",
+        "PATH": f"/run/bin:/home/user/.local/bin:{PYTHON_PACKAGES}/bin:/usr/bin:{R_PACKAGES}/bin",
+        # These are named even with no extra packages, as a session may add some.
+        "PYTHONPATH": PYTHON_PACKAGES,
+        "R_LIBS_SITE": f"{R_PACKAGES}/lib/R/library",
         "PWD": "/work",
         "TZ": "UTC",
         "TERM": "dumb",
@@ -57,6 +59,6 @@ def variables_read_at_start(settings: Settings) -> dict[str, str]:
 def kernel_environment(settings: Settings) -> dict[str, str]:
     """The variables that a kernel starts with. The rest of `env=` comes with its first cell."""
     variables = base_environment(settings.cpus) | variables_read_at_start(settings)
-    if settings.packages:
-        variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), PACKAGES_FOLDER)))
+    if "PYTHONPATH" in settings.env:
+        variables["PYTHONPATH"] = ":".join(filter(None, (variables["PYTHONPATH"], PYTHON_PACKAGES)))
     return variables

@@ -18,14 +18,15 @@ read -r _
 for folder; do
     tries=0
     while [ -d "$folder" ] && [ $((tries += 1)) -lt 200 ]; do
-        find "$folder" -depth '(' -type d -o -type s -o -name failure ')' -delete || sleep 0.05
+        find "$folder" -depth '(' -type d -o -type s -o -name failure -o -name passwd -o -name group ')' \\
+            -delete || sleep 0.05
     done
 done
 """
 
 
 class Janitor:
-    """Start one before making `folders`, which may come to hold folders and sockets. It runs `command` first."""
+    """Start one before making `folders`, which may come to hold only what `_SCRIPT` names. It runs `command` first."""
 
     def __init__(self, folders: Sequence[Path], command: Sequence[str] = ()) -> None:
         self._lifeline, theirs = socket_pair(socket.SOCK_STREAM)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import socket
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
@@ -48,15 +49,18 @@ class KernelEnds:
 
 
 class Files(Protocol):
-    """A sandbox's regular files, by paths that start with `work/`, `tmp/` or `home/user/`. These calls block."""
+    """A sandbox's regular files, by paths that start with `work/`, `tmp/`, `home/user/` or `run/`. These block."""
 
     def are_few(self) -> bool:
         """Whether scanning and reading them all is sure to be quick. This call does not block."""
 
     def put(self, path: str, source: BinaryIO, mode: int) -> Stamp: ...
 
-    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
-        """The files below `folder`, by their paths relative to it. Names with a leading dot need `hidden`."""
+    def scan(self, folder: str, *, hidden: bool, since_ns: int = 0) -> dict[str, Stamp]:
+        """The files below `folder` that have changed since a moment, by their paths relative to it.
+
+        Names with a leading dot need `hidden`.
+        """
 
     def size(self, path: str) -> int: ...
 
@@ -108,7 +112,8 @@ class Runtime(Protocol):
 
     def is_warm(self, template: Template) -> bool: ...
 
-    async def create(self, limits: Limits, packages: Path | None) -> Sandbox: ...
+    async def create(self, limits: Limits, packages: Mapping[str, Path]) -> Sandbox:
+        """`packages` are folders below the image's own for packages, by where they are shown, outermost first."""
 
     async def stop(self) -> None:
         """End every sandbox, and fail those that are being made."""

@@ -45,7 +45,7 @@ def create_app(
         box: Its settings are the most that a request can have. It is closed with the application.
         token: What every request but `/health` must send as `Authorization: Bearer TOKEN`.
         tools: Functions of this process that cells may call.
-        extra_packages: The names of the packages that a request may install, or `"*"` among them for any.
+        extra_packages: What a request may install, beside the interpreter's own `allow_packages`.
         max_body: The largest request, in bytes.
         idle_timeout: The seconds after which an unused session expires.
 
@@ -85,7 +85,7 @@ def create_app(
 def _mcp_transport(service: Service, max_body: int) -> StreamableHTTPSessionManager:
     outlet = ServerOutlet(service.files, service.metrics.count_cell)
     handlers = {"on_list_resources": outlet.list_resources, "on_read_resource": outlet.read_resource}
-    mcp = McpTools(service.box, service.sessions, outlet, handlers, tools=service.tools)
+    mcp = McpTools(service.box, service.sessions, outlet, handlers, **service.own_options)
     return StreamableHTTPSessionManager(mcp.server, max_request_body_size=max_body)
 
 

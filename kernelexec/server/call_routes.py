@@ -9,7 +9,10 @@ from fastapi import APIRouter, Request, Response
 from kernelexec.agents import CodeTool
 from kernelexec.agents.providers import Provider
 from kernelexec.api.portal import OnOutput
+from kernelexec.api.records import known_image_record
 from kernelexec.config.settings import SCOPES
+from kernelexec.errors import MissingFileError
+from kernelexec.execution.source import keywords_of
 from kernelexec.result import Result
 from kernelexec.server import models
 from kernelexec.server.cells import cell_response, json_response
@@ -24,7 +27,7 @@ def add_call_routes(router: APIRouter, service: Service) -> None:
     @router.post("/v1/run", responses=models.RESULT)
     async def run(body: models.Call, request: Request) -> Response:
         """Run a cell in a fresh sandbox."""
-        options = service.options_for(body)
+        options = service.options_for(body) | keywords_of(dict(body))
 
         async def run_cell(on_output: OnOutput | None) -> Result:
             return await service.metrics.watch(box.run(body.code, on_output=on_output, **options))
@@ -34,9 +37,10 @@ def add_call_routes(router: APIRouter, service: Service) -> None:
     @router.post("/v1/offer")
     async def offer(body: models.Sandbox) -> Response:
         """The settings, languages, packages and tools that a request with these settings gets."""
-        given = await box.offer(tools=service.tools, **service.settings_for(body))
+        given = await box.offer(**service.own_options, **service.settings_for(body))
         settings = given.settings.model_dump(exclude=_PRIVATE_SETTINGS)
         settings["mounts"] = dict.fromkeys(given.settings.mounts, "")  # The host's paths are private.
+        settings["workdir"] = "/work" if given.settings.workdir else None
         return json_response(vars(given) | {"settings": settings})
 
     @router.post("/v1/warm", status_code=HTTPStatus.NO_CONTENT)
@@ -44,8 +48,17 @@ def add_call_routes(router: APIRouter, service: Service) -> None:
         """Wait until spares for cells like `code` are ready."""
         await box.warm(body.code, **service.settings_for(body))
 
+    @router.get("/v1/images/{image}")
+    async def image(image: str) -> Response:
+        """The spec and lock of the image that a result names."""
+        record = known_image_record(image)
+        if record is None:
+            raise MissingFileError("No cell has run here on an image of that name.")
+        return json_response(record)
+
     @router.get("/v1/tool")
     async def tool(provider: Provider = "anthropic", session: bool = False) -> Response:
         """The tool's definition for a model, as it is for calls or for a session."""
-        described = CodeTool(box.session(tools=service.tools)) if session else CodeTool(box, tools=service.tools)
+        options = service.own_options
+        described = CodeTool(box.session(**options)) if session else CodeTool(box, **options)
         return json_response(described.definition(provider))

@@ -71,6 +71,10 @@ class Warming(Sandbox):
 
 class Cell(CellSettings):  # type: ignore[misc,valid-type]
     code: str = Field(examples=["print(6 * 7)"])
+    stdin: str | None = Field(default=None, description="the cell's standard input, as text")
+    stdin_base64: str | None = Field(default=None, description="or as bytes")
+    args: list[str] | None = Field(default=None, description="its command-line arguments")
+    script: bool | None = Field(default=None, description="no last value or magics, and any traceback on stderr")
     stream: bool = Field(default=False, description="answer with server-sent events: output, then result or error")
 
 
@@ -98,6 +102,7 @@ class Attachment(BaseModel):
     mime_type: str
     data: str = Field(description="base64")
     executable: bool = False
+    origin: str = "workspace"
 
 
 class Result(BaseModel):

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from packaging.utils import canonicalize_name
-
 from kernelexec.config import Settings
+from kernelexec.config.packages import first_refused
 from kernelexec.config.scope import Request
 from kernelexec.config.settings import SCOPES
 from kernelexec.errors import InputError
-from kernelexec.images.spec import package_name
 
 
 class ForbiddenError(InputError):
     pass
 
 
-def tightened(operator: Settings, asked: Mapping[str, Any], extra_packages: Collection[str]) -> dict[str, Any]:
-    """The changes to make for a request. `extra_packages` are names that it may install, or `*`."""
+def tightened(operator: Settings, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes to make for a request."""
     wanted = operator.replace(asked)
     changes = {name: getattr(wanted, name) for name in asked}
     for name, value in changes.items():
@@ -30,9 +28,9 @@ def tightened(operator: Settings, asked: Mapping[str, Any], extra_packages: Coll
     _check_network(operator, wanted)
     if "allow_hosts" in asked:  # Naming hosts narrows the network to them.
         changes.setdefault("allow_internet", False)
-    if "packages" in asked:
-        _check_packages(set(wanted.packages) - set(operator.packages), extra_packages)
-        changes["packages"] = (*operator.packages, *wanted.packages)
+    _check_packages(operator, wanted)
+    for name in asked.keys() & {"packages", "r_packages"}:
+        changes[name] = (*getattr(operator, name), *changes[name])
     if "env" in asked:
         changes["env"] = operator.env | wanted.env
     return changes
@@ -48,8 +46,9 @@ def _check_network(operator: Settings, wanted: Settings) -> None:
             raise ForbiddenError(f"This server does not allow the host {host}.")
 
 
-def _check_packages(requirements: set[str], allowed: Collection[str]) -> None:
-    allowed_names = set(map(canonicalize_name, allowed))
-    for requirement in sorted(requirements):
-        if "*" not in allowed and canonicalize_name(package_name(requirement)) not in allowed_names:
-            raise ForbiddenError(f"This server does not allow the package {requirement}.")
+def _check_packages(operator: Settings, wanted: Settings) -> None:
+    packages = set(wanted.packages) - set(operator.packages)
+    r_packages = set(wanted.r_packages) - set(operator.r_packages)
+    refused = first_refused(packages, r_packages, operator.allow_packages)
+    if refused:
+        raise ForbiddenError(f"This server does not allow the package {refused}.")

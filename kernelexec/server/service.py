@@ -22,18 +22,18 @@ class Service:
         self, box: AsyncInterpreter, tools: Tools | None, extra_packages: Collection[str], idle_seconds: float
     ) -> None:
         self.box = box
-        self.tools = tools
         self.sessions = SessionRegistry(idle_seconds)
         self.files = FileStore(idle_seconds)
         self.metrics = Metrics(self.sessions)
-        self._extra_packages = extra_packages
-        self._operator_settings = box.offer_now(tools=tools).settings
+        allowed = (*box.offer_now().settings.allow_packages, *extra_packages)
+        self.own_options: dict[str, Any] = {"tools": tools, "allow_packages": allowed}  # For every call and session.
+        self._operator_settings = box.offer_now(**self.own_options).settings
 
     def settings_for(self, body: BaseModel) -> dict[str, Any]:
         """The changes that a request gets, if it may have what it asks for."""
         asked = body.model_dump(exclude_none=True, include=set(SCOPES))
-        return tightened(self._operator_settings, asked, self._extra_packages)
+        return tightened(self._operator_settings, asked)
 
     def options_for(self, body: models.SandboxWithFiles) -> dict[str, Any]:
         """The keywords for a call or a session."""
-        return self.settings_for(body) | {"files": body.uploads(), "tools": self.tools}
+        return self.settings_for(body) | self.own_options | {"files": body.uploads()}

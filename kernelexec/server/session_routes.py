@@ -11,6 +11,7 @@ from pydantic import create_model
 
 from kernelexec.api.portal import OnOutput
 from kernelexec.backends.session_methods import ROUTES, Route, SessionMethods
+from kernelexec.execution.source import keywords_of
 from kernelexec.result import Result
 from kernelexec.server import models
 from kernelexec.server.cells import cell_response, json_response
@@ -34,7 +35,8 @@ def add_session_routes(router: APIRouter, service: Service) -> None:
     async def run_in_session(id: str, body: models.Cell, request: Request) -> Response:
         async def run_cell(on_output: OnOutput | None) -> Result:
             with sessions.use(id) as session:
-                running = session.run(body.code, on_output=on_output, **service.settings_for(body))
+                options = service.settings_for(body) | keywords_of(dict(body))
+                running = session.run(body.code, on_output=on_output, **options)
                 return await service.metrics.watch(running)
 
         return await cell_response(request, run_cell, stream=body.stream)
@@ -64,6 +66,7 @@ def _add_method_route(router: APIRouter, service: Service, method: str, route: R
         return await answer(id, {})
 
     async def with_body(id: str, body: Any) -> Response:
+        service.settings_for(body)  # An argument that is a setting, such as `packages`, needs the operator's leave.
         return await answer(id, dict(body))
 
     fields: dict[str, Any] = {

@@ -6,17 +6,15 @@ from kernelexec.server.policy import ForbiddenError, tightened
 
 
 def test_a_request_may_narrow_a_host_to_one_port_and_not_widen_it():
-    assert tightened(Settings(allow_hosts=["a.test"]), {"allow_hosts": ["a.test:9"]}, ())["allow_hosts"] == (
-        "a.test:9",
-    )
+    assert tightened(Settings(allow_hosts=["a.test"]), {"allow_hosts": ["a.test:9"]})["allow_hosts"] == ("a.test:9",)
     with pytest.raises(ForbiddenError):
-        tightened(Settings(allow_hosts=["a.test:9"]), {"allow_hosts": ["a.test"]}, ())
+        tightened(Settings(allow_hosts=["a.test:9"]), {"allow_hosts": ["a.test"]})
 
 
 def test_an_allowed_package_is_known_by_any_spelling():
-    assert tightened(Settings(), {"packages": ["Typing-Extensions"]}, {"typing_extensions"})["packages"] == (
-        "typing-extensions",
-    )
+    assert tightened(Settings(allow_packages=["typing_extensions"]), {"packages": ["Typing-Extensions"]})[
+        "packages"
+    ] == ("typing-extensions",)
 
 
 @pytest.mark.parametrize(

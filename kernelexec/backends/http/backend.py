@@ -16,6 +16,7 @@ from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import InputError, KernelExecError
+from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
 
 _log = logging.getLogger(__name__)
@@ -40,6 +41,10 @@ class HttpBackend:
             raise InputError(
                 "tools= cannot be sent to a server. Register them there: kernelexec serve --tool MODULE:FUNCTION"
             )
+        if "workdir" in self._settings or "workdir" in request.changes:
+            raise InputError(
+                "workdir cannot be sent to a server, as only its operator may choose a folder. Use files=."
+            )
 
     def _changes(self, request: SandboxRequest) -> dict[str, Any]:
         self.check(request)
@@ -53,8 +58,8 @@ class HttpBackend:
     async def warm(self, code: str, request: SandboxRequest) -> None:
         await self._client.json("POST", "/v1/warm", self._changes(request) | {"code": code})
 
-    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result:
-        body: dict[str, Any] = self._changes(request) | {"code": code}
+    async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
+        body: dict[str, Any] = self._changes(request) | {"code": source.code, **source.invocation}
         if request.files:
             body |= await in_thread(_files_as_json, request.files)
         return await self._client.run_cell("/v1/run", body, listener, body.get("env"))
@@ -70,6 +75,10 @@ class HttpBackend:
             await session.close()
             raise
         return session
+
+    async def image_record(self, image_id: str) -> dict[str, Any] | None:
+        record: dict[str, Any] = await self._client.json("GET", f"/v1/images/{quote(image_id, safe='')}")
+        return record
 
     async def close(self) -> None:
         for session in list(self._sessions):
@@ -93,9 +102,10 @@ class HttpSession(BackendSession):
         answer = await self._client.json(route.verb, f"{self._path}/{route.path}", arguments or None)
         return answer[route.key] if route.key else answer
 
-    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+    async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+        body = {**changes, "code": source.code, **source.invocation}
         async with self._cell_order:
-            return await self._client.run_cell(f"{self._path}/run", {**changes, "code": code}, listener, self._env)
+            return await self._client.run_cell(f"{self._path}/run", body, listener, self._env)
 
     async def upload(self, files: Uploads) -> None:
         for name, upload in files.items():

@@ -18,7 +18,10 @@ from kernelexec.backends.local.workspace import check_room
 from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.config import Settings
+from kernelexec.config.packages import R_PREFIX
 from kernelexec.errors import CapacityError, SandboxError
+from kernelexec.execution.source import Source
+from kernelexec.images.record import ImageRecord
 from kernelexec.images.spec import load_spec, package_names
 from kernelexec.result import Listener, Result
 from kernelexec.sandbox.protocol import Template
@@ -43,6 +46,7 @@ class LocalBackend:
         self._runtimes = Runtimes()
         self._claimed: set[ClaimedSandbox] = set()
         self._session_count = 0
+        self._image_records: dict[str, ImageRecord] = {}
 
     def check(self, request: SandboxRequest) -> None:
         self._settings_for(request)
@@ -59,7 +63,12 @@ class LocalBackend:
         return Offer(
             settings=settings.model_copy(update={"concurrency": self._capacity.size}),
             languages=tuple(name for name, language in LANGUAGES.items() if language.conda_package in conda_packages),
-            packages=(*conda_packages, *spec.pip, *settings.packages),
+            packages=(
+                *conda_packages,
+                *spec.pip,
+                *settings.packages,
+                *(R_PREFIX + name for name in settings.r_packages),
+            ),
             tools=tuple(request.toolbox.descriptions.values()) if request.toolbox else (),
         )
 
@@ -68,14 +77,14 @@ class LocalBackend:
         async with self._runtimes.pool_for(settings) as pool:
             await pool.warm(templates.for_cell(settings.language, code), settings)
 
-    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result:
+    async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
         settings = self._settings_for(request)
-        template = templates.for_cell(settings.language, code)
+        template = templates.for_cell(settings.language, source.code)
 
         async def attempt() -> Result:
             sandbox = await self._claim(template, settings, request)
             try:
-                return await run_call(sandbox, code, settings, listener)
+                return await run_call(sandbox, source, settings, listener)
             finally:
                 await sandbox.close()
 
@@ -97,6 +106,9 @@ class LocalBackend:
         sandbox.on_close.callback(self._end_session)
         return LocalSession(sandbox, settings, self._capacity)
 
+    async def image_record(self, image_id: str) -> ImageRecord | None:
+        return self._image_records.get(image_id)
+
     def _end_session(self) -> None:
         self._session_count -= 1
 
@@ -106,6 +118,7 @@ class LocalBackend:
                 spare = await pool.take(template, settings)
             except SandboxError as error:  # Something of the runtime's may just have been killed.
                 raise NeverRanError(str(error)) from None
+            self._image_records[pool.factory.image.id] = pool.factory.image.record
             sandbox = ClaimedSandbox(spare, pool, settings, request.toolbox)
         self._claimed.add(sandbox)
         sandbox.on_close.callback(self._claimed.discard, sandbox)

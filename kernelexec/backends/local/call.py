@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from kernelexec.backends.local.claimed import ClaimedSandbox, NeverRanError
 from kernelexec.config import Settings
+from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result, Status
 
 _KILLED = "It did not stop when interrupted, and was killed. Data that it had not written out is lost."
 
 
-async def run_call(sandbox: ClaimedSandbox, code: str, settings: Settings, listener: Listener | None) -> Result:
+async def run_call(sandbox: ClaimedSandbox, source: Source, settings: Settings, listener: Listener | None) -> Result:
     sandbox.kernels.forget_dead()
     if not sandbox.is_alive:
         raise NeverRanError("Cannot create a sandbox: it was killed before the cell began.")
-    run = await sandbox.execute(code, settings, listener, is_last=True)
+    run = await sandbox.execute(source, settings, listener, in_session=False, is_last=True)
     if run.outcome.status == Status.CRASHED and not sandbox.can_have_had_effect(run):
         raise NeverRanError("Cannot create a sandbox: its kernel was killed before the cell began.")
     if run.is_still_running:

@@ -7,11 +7,11 @@ import contextlib
 import functools
 import logging
 from collections import Counter
+from collections.abc import Mapping
 
 from kernelexec.backends.local.kernels import Kernels
 from kernelexec.backends.local.services import HostServices
-from kernelexec.backends.local.spares import Spare, SparePool, close_sandbox
-from kernelexec.backends.local.workspace import Workspace
+from kernelexec.backends.local.spares import Spare, SparePool
 from kernelexec.backends.protocol import Uploads
 from kernelexec.common.sizes import KIB
 from kernelexec.common.telemetry import error_name, span
@@ -21,7 +21,9 @@ from kernelexec.errors import ClosedError, SandboxError
 from kernelexec.execution import attachments
 from kernelexec.execution.cell import Cell, Run, drive
 from kernelexec.execution.report import build_result
+from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
+from kernelexec.images.packages import PackageSet
 from kernelexec.result import Chunk, Listener, Result
 
 _log = logging.getLogger(__name__)
@@ -38,7 +40,8 @@ class ClaimedSandbox:
     def __init__(self, spare: Spare, pool: SparePool, settings: Settings, toolbox: Toolbox | None) -> None:
         self.id = spare.sandbox.id
         self.kernels = Kernels(spare, pool, settings)
-        self.workspace = Workspace(spare.sandbox.files, settings)
+        self.workspace = pool.factory.workspace_of(spare.sandbox, settings)
+        self.shelf = pool.factory.shelf_of(spare.sandbox)
         self.lock = asyncio.Lock()  # Held by whatever uses the kernels or the files of a session.
         self.on_close = contextlib.ExitStack()
         self._sandbox = spare.sandbox
@@ -76,17 +79,21 @@ class ClaimedSandbox:
     def check_language(self, language: str) -> None:
         self._factory.check_language(language)
 
-    async def execute(self, code: str, settings: Settings, listener: Listener | None, *, is_last: bool) -> Run:
+    async def execute(
+        self, source: Source, settings: Settings, listener: Listener | None, *, in_session: bool, is_last: bool
+    ) -> Run:
         """Return once the cell has ended, or has been interrupted and has had its grace."""
         self._stop_request = asyncio.get_running_loop().create_future()
         try:
-            kernel = await self.kernels.get(settings.language, code)
-            if not kernel.has_state and self.workspace.known_names:
+            kernel = await self.kernels.get(settings.language, source.code)
+            if not kernel.has_state and self.workspace.may_have_files:
                 kernel = await self.kernels.replace_if_shadowed(settings.language)
-            await self.workspace.wait_for_next_tick()
+            if source.stdin:
+                await in_thread(self.workspace.put_stdin, source.stdin)
             self._cell_count += 1
             setup = {} if kernel.has_state else self._services.kernel_setup
-            cell = Cell(code, self._cell_count, settings, is_last, setup)
+            cell = Cell(source, self._cell_count, settings, in_session, is_last, setup, self.workspace.cell_file_tag)
+            await self.workspace.before_cell(cell.file_name)
             self.kernels.transcript.begin(cell.number, listener)
             with span("cell", sandbox=self.id, cell=cell.number, language=settings.language) as attributes:
                 if self._services.tools:
@@ -95,8 +102,12 @@ class ClaimedSandbox:
                 attributes.update(status=run.outcome.status.value, exit_code=run.outcome.exit_code)
         finally:
             self._stop_request = None
+            self.workspace.after_cell()
         self.check_open()
         return run
+
+    async def open_packages(self, settings: Settings) -> Mapping[str, PackageSet]:
+        return await self._factory.install_packages(settings)
 
     def interrupt(self) -> None:
         if self._stop_request and not self._stop_request.done():
@@ -106,6 +117,7 @@ class ClaimedSandbox:
         """A cell could hide that it had begun, so the word of its kernel is not enough."""
         # In a container, that word also passes through pid 1, and may have died with it.
         is_word_reliable = self._factory.runtime.forks and not self._services.reach_outside
+        is_word_reliable &= run.cell.settings.workdir is None
         return run.has_begun or not run.transcript.is_empty or not is_word_reliable
 
     async def collect(self, run: Run) -> Result:
@@ -120,7 +132,7 @@ class ClaimedSandbox:
             result, closing_chunks = await self._build_result(run)
         for chunk in closing_chunks:
             run.transcript.tell(chunk)
-        result.environment = self._factory.environment(run.cell.settings)
+        result.environment = self._factory.environment(self.shelf)
         self._log_cell(run, result)
         return result
 
@@ -185,4 +197,5 @@ class ClaimedSandbox:
         await self.shut_down()
         await self._services.close()
         async with self.lock:  # Files may still be on their way in or out.
-            await close_sandbox(self._sandbox)
+            await self._factory.close_sandbox(self._sandbox)
+        self.workspace.after_cell()  # A kernel may have written its file just as it was killed.

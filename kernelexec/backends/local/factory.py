@@ -7,18 +7,25 @@ import contextlib
 import logging
 import secrets
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
+from kernelexec import __version__
+from kernelexec.backends.local.shelves import Sets, Shelf, Shelves
+from kernelexec.backends.local.workdir import CellFileSweeper, HostWorkspace
+from kernelexec.backends.local.workspace import Workspace
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.telemetry import span
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
+from kernelexec.config.settings import without_none
 from kernelexec.errors import InputError, SandboxError
 from kernelexec.execution import messages
 from kernelexec.execution.kernel import Kernel
 from kernelexec.execution.transcript import Transcript
 from kernelexec.images.packages import PackageSet, open_packages
 from kernelexec.images.program import guest_command
+from kernelexec.images.r_packages import open_r_packages
 from kernelexec.sandbox.choice import StartedRuntime
 from kernelexec.sandbox.environment import kernel_environment, variables_read_at_start
 from kernelexec.sandbox.protocol import Limits, Sandbox, Template
@@ -40,10 +47,14 @@ async def _starting() -> AsyncIterator[None]:
 
 
 class SandboxFactory:
-    def __init__(self, started: StartedRuntime) -> None:
+    def __init__(self, started: StartedRuntime, workdir: Path | None) -> None:
         self.runtime = started.runtime
+        self.image = started.image
         self._started = started
-        self._package_sets: dict[tuple[str, ...], PackageSet] = {}
+        self._package_sets: dict[tuple[str, tuple[str, ...]], PackageSet] = {}  # By language and requirements.
+        self._shelves = Shelves(started.image.folder / "packages")
+        self._shelves_in_use: dict[Sandbox, Shelf] = {}
+        self._sweeper = CellFileSweeper(workdir) if workdir else None
 
     def check_language(self, name: str) -> None:
         image = self._started.image
@@ -54,32 +65,63 @@ class SandboxFactory:
                 "Use image='standard'."
             )
 
-    async def install_packages(self, settings: Settings) -> PackageSet | None:
-        if settings.packages and settings.packages not in self._package_sets:
-            with span("packages.install"):
-                self._package_sets[settings.packages] = await in_thread(
-                    open_packages, self._started.image, settings.packages, self._started.run_program
-                )
-        return self._package_sets.get(settings.packages)
-
-    def environment(self, settings: Settings) -> dict[str, Any]:
-        """For `Result.environment`."""
-        installed = self._package_sets.get(settings.packages)
+    async def install_packages(self, settings: Settings) -> Sets:
+        wanted = {"python": settings.packages, "r": settings.r_packages}
         return {
-            "image": self._started.image.id,
+            language: await self._package_set(language, names, settings) for language, names in wanted.items() if names
+        }
+
+    async def _package_set(self, language: str, requirements: tuple[str, ...], settings: Settings) -> PackageSet:
+        key = (language, requirements)
+        if key not in self._package_sets:
+            with span("packages.install"):
+                if language == "r":
+                    opening = in_thread(
+                        open_r_packages, self.image, requirements, settings.cache_dir, settings.conda_mirror
+                    )
+                else:
+                    opening = in_thread(open_packages, self.image, requirements, self._started.run_program)
+                self._package_sets[key] = await opening
+        return self._package_sets[key]
+
+    def environment(self, shelf: Shelf) -> dict[str, Any]:
+        """For `Result.environment`."""
+        versions = {name: self.image.packages.get(package) for name, package in (("python", "python"), ("r", "r-base"))}
+        return {
+            "image": self.image.id,
             "runtime": self._started.name,
             "limits": self.runtime.enforcement,
-            "packages": list(installed.pins if installed else ()),
+            "packages": shelf.pins("python"),
+            "r_packages": shelf.pins("r"),
+            "versions": {"kernelexec": __version__, **without_none(versions)},
         }
 
     async def create_sandbox(self, settings: Settings) -> Sandbox:
-        packages = await self.install_packages(settings)
-        with span("sandbox.create", runtime=self._started.name) as attributes:
+        sets = await self.install_packages(settings)
+        with span("sandbox.create", runtime=self._started.name) as attributes, contextlib.ExitStack() as on_failure:
             async with _starting():
-                sandbox = await self.runtime.create(Limits.of(settings), packages.folder if packages else None)
+                shelf = self._shelves.new(sets)
+                on_failure.callback(shelf.remove)
+                sandbox = await self.runtime.create(Limits.of(settings), shelf.mounts)
+            on_failure.pop_all()
             attributes["sandbox"] = sandbox.id
+        self._shelves_in_use[sandbox] = shelf
         _log.debug("Sandbox %s was created on %s", sandbox.id, self._started.name)
         return sandbox
+
+    def shelf_of(self, sandbox: Sandbox) -> Shelf:
+        return self._shelves_in_use[sandbox]
+
+    def workspace_of(self, sandbox: Sandbox, settings: Settings) -> Workspace:
+        if settings.workdir and self._sweeper:
+            return HostWorkspace(sandbox.files, settings, settings.workdir, self._sweeper.new_tag())
+        return Workspace(sandbox.files, settings)
+
+    async def close_sandbox(self, sandbox: Sandbox) -> None:
+        shelf = self._shelves_in_use.pop(sandbox)
+        await sandbox.close()
+        await in_thread(shelf.remove)
+        _log.debug("Sandbox %s was closed", sandbox.id)
 
     async def start_kernel(self, sandbox: Sandbox, template: Template, settings: Settings) -> Kernel:
         transcript = Transcript(settings)
@@ -101,6 +143,9 @@ class SandboxFactory:
 
     async def close(self) -> None:
         await self.runtime.close()
+        await in_thread(self._shelves.close)
+        if self._sweeper:
+            await in_thread(self._sweeper.close)
         self._started.image.in_use.close()
 
 
@@ -111,6 +156,7 @@ async def _connect(sandbox: Sandbox, template: Template, settings: Settings, tra
         "token": token,
         "env": kernel_environment(settings),
         "unforked": bool(variables_read_at_start(settings)),
+        "has_workdir": settings.workdir is not None,
         "command": guest_command("kernels.unforked"),
         **Limits.of(settings)._asdict(),
     }

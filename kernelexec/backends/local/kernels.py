@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 from kernelexec.backends.local import templates
 from kernelexec.backends.local.spares import Spare, SparePool
+from kernelexec.common.text import listed
 from kernelexec.config import Settings
+from kernelexec.errors import PackageError
 from kernelexec.execution.kernel import Kernel
 from kernelexec.execution.transcript import Transcript
 from kernelexec.sandbox.protocol import Template
 
 _log = logging.getLogger(__name__)
+_NAMES_SHOWN = 5
 
 
 class Kernels:
@@ -42,6 +47,37 @@ class Kernels:
             self._forget(language)
             await self._start(templates.bare(language))
         return self._by_language[language]
+
+    @contextlib.contextmanager
+    def set_aside(self, language: str) -> Iterator[None]:
+        """Within the block, the language gets a new kernel, which ends with the block."""
+        kept = self._by_language.pop(language, None)
+        try:
+            yield
+        finally:
+            if language in self._by_language:
+                self._forget(language)
+            if kept:
+                self._by_language[language] = kept
+
+    def with_state(self) -> list[str]:
+        return [name for name, kernel in self._by_language.items() if kernel.has_state and kernel.exit_code is None]
+
+    async def make_way_for(self, folder: str) -> None:
+        """Before the Python packages in the sandbox's `folder` come into force."""
+        kernel = self._by_language.get("python")
+        if kernel is None or kernel.exit_code is not None:
+            return
+        if not kernel.has_state:  # The next one starts with the packages in place.
+            self._forget("python")
+            return
+        reply = await kernel.ask("replaced_request", {"folder": folder})
+        if reply.get("modules"):
+            names = listed([f"{name!s:.100}" for name in reply["modules"]], _NAMES_SHOWN)
+            raise PackageError(
+                f"Nothing was installed: the session has loaded {names}, "
+                "which would change version. Install after reset(), or name the packages when you open the session."
+            )
 
     async def _start(self, template: Template) -> None:
         kernel = await self._pool.factory.start_kernel(self._sandbox, template, self._settings)

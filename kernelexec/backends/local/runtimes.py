@@ -81,7 +81,7 @@ class Runtimes:
 
 
 async def _start(settings: Settings) -> SparePool:
-    return SparePool(SandboxFactory(await start_runtime(settings)), settings.spares)
+    return SparePool(SandboxFactory(await start_runtime(settings), settings.workdir), settings.spares)
 
 
 async def _stop(start: asyncio.Task[SparePool]) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,13 +13,18 @@ from kernelexec.backends.local.capacity import Capacity
 from kernelexec.backends.local.claimed import ClaimedSandbox
 from kernelexec.backends.protocol import BackendSession, Uploads
 from kernelexec.common.languages import LANGUAGES
+from kernelexec.common.telemetry import ignoring
+from kernelexec.common.text import clip, plain
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import ClosedError
+from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.execution.cell import Run
+from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
 
 _T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+_FINISH_SECONDS = 1.0  # For threads and exit handlers. Jupyter gives a kernel little more to shut down.
 
 
 def _state_notice(run: Run) -> str | None:
@@ -46,10 +53,10 @@ class LocalSession(BackendSession):
         if not self._sandbox.is_alive:
             raise ClosedError("The session's sandbox was killed from outside. Open a new session.")
 
-    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+    async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         settings = self._settings_for(changes)
         async with self._capacity.turn(self._sandbox.lock):
-            running = asyncio.create_task(self._run_cell(code, settings, listener))
+            running = asyncio.create_task(self._run_cell(source, settings, listener))
             try:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
@@ -59,10 +66,12 @@ class LocalSession(BackendSession):
                 await asyncio.gather(running, return_exceptions=True)
                 raise
 
-    async def _run_cell(self, code: str, settings: Settings, listener: Listener | None) -> Result:
+    async def _run_cell(self, source: Source, settings: Settings, listener: Listener | None) -> Result:
         self._check_alive()
         lost = self._kernels.forget_dead()  # Between cells.
-        run = await self._sandbox.execute(code, settings, listener, is_last=False)
+        # A script starts from nothing and runs to its exit, so it cannot use the kernel that has the state.
+        with self._kernels.set_aside(settings.language) if source.script else contextlib.nullcontext():
+            run = await self._sandbox.execute(source, settings, listener, in_session=True, is_last=source.script)
         if run.is_still_running:
             await self._sandbox.kill_processes()
             lost |= self._kernels.forget_all()
@@ -74,11 +83,39 @@ class LocalSession(BackendSession):
         return await self._sandbox.collect(run)
 
     async def complete(self, code: str, cursor: int | None = None, *, language: str | None = None) -> dict[str, Any]:
+        return await self._ask(language, "complete_request", {"code": code, "cursor_pos": cursor})
+
+    async def inspect(self, code: str, cursor: int | None = None, *, language: str | None = None) -> str:
+        reply = await self._ask(language, "inspect_request", {"code": code, "cursor_pos": cursor})
+        return clip(plain(reply.get("text", "")), self._settings.max_output_chars)
+
+    async def _ask(self, language: str | None, kind: str, content: dict[str, Any]) -> dict[str, Any]:
         settings = self._settings_for({"language": language})
         async with self._capacity.turn(self._sandbox.lock):
             self._check_alive()
             kernel = await self._kernels.get(settings.language)
-            return await kernel.ask("complete_request", {"code": code, "cursor_pos": cursor})
+            return await kernel.ask(kind, content)
+
+    async def install(
+        self, packages: Sequence[str] | None = None, *, r_packages: Sequence[str] | None = None
+    ) -> dict[str, list[str]]:
+        asked = self._settings.replace({"packages": packages or (), "r_packages": r_packages or ()})
+        shelf = self._sandbox.shelf
+        async with self._sandbox.lock:
+            self._check_alive()
+            # What has been added keeps its version, as it may be loaded.
+            changes = {
+                "packages": asked.packages and (*self._settings.packages, *shelf.pins("python"), *asked.packages),
+                "r_packages": asked.r_packages and (*shelf.pins("r"), *asked.r_packages),
+            }
+            sets = await self._sandbox.open_packages(self._settings.replace(changes))
+            new_sets = {name: chosen for name, chosen in sets.items() if list(chosen.pins) != shelf.pins(name)}
+            folders = {language: await in_thread(shelf.stock, chosen) for language, chosen in new_sets.items()}
+            if "python" in folders:
+                await self._kernels.make_way_for(folders["python"])
+            for language, chosen in new_sets.items():
+                shelf.put_in_force(language, chosen)
+        return {"packages": shelf.pins("python"), "r_packages": shelf.pins("r")}
 
     async def upload(self, files: Uploads) -> None:
         await self._between_cells(self._workspace.upload, files)
@@ -102,9 +139,26 @@ class LocalSession(BackendSession):
             await self._sandbox.kill_processes()
         async with self._sandbox.lock:
             self._sandbox.check_open()
-            await self._sandbox.kill_processes()
-            self._kernels.forget_all()
-            self._kernels.new_transcript()
+            await self._forget_everything()
+
+    async def _forget_everything(self) -> None:
+        await self._sandbox.kill_processes()
+        self._kernels.forget_all()
+        self._kernels.new_transcript()
+
+    async def finish(self) -> list[str]:
+        async with self._sandbox.lock:
+            self._check_alive()
+            for language in self._kernels.with_state():
+                settings = self._settings.model_copy(update={"language": language, "timeout": _FINISH_SECONDS})
+                await self._sandbox.execute(Source(""), settings, None, in_session=True, is_last=True)
+            await self._forget_everything()
+            return await self._workspace.names_changed_since_last_cell()
 
     async def close(self) -> None:
-        await self._sandbox.close()
+        try:
+            if self._settings.workdir and not self._sandbox.lock.locked():  # There, unwritten data would be missed.
+                with ignoring((KernelExecError, OSError), _log, "finishing a session"):
+                    await self.finish()
+        finally:
+            await self._sandbox.close()

@@ -81,7 +81,7 @@ class SparePool:
         try:
             return Spare(sandbox, await self.factory.start_kernel(sandbox, template, settings))
         except BaseException:
-            self.cleanup.start(close_sandbox(sandbox))
+            self.cleanup.start(self.factory.close_sandbox(sandbox))
             raise
 
     async def warm(self, wanted: Template, settings: Settings) -> None:
@@ -145,7 +145,7 @@ class SparePool:
             raise
 
     def _discard(self, task: asyncio.Task[Spare]) -> None:
-        self.cleanup.start(_close_when_made(task))
+        self.cleanup.start(_close_when_made(task, self.factory))
 
     def _discard_all(self, queue: _Queue) -> None:
         while queue:
@@ -160,14 +160,9 @@ class SparePool:
         await self.factory.close()
 
 
-async def close_sandbox(sandbox: Sandbox) -> None:
-    await sandbox.close()
-    _log.debug("Sandbox %s was closed", sandbox.id)
-
-
-async def _close_when_made(task: asyncio.Task[Spare]) -> None:
+async def _close_when_made(task: asyncio.Task[Spare], factory: SandboxFactory) -> None:
     # Left to finish instead of cancelled, as a sandbox that is half made is hard to get hold of.
     with ignoring(Exception, _log, "discarding a spare"):
         spare = await task
         spare.kernel.close()
-        await close_sandbox(spare.sandbox)
+        await factory.close_sandbox(spare.sandbox)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import io
 import time
 
-from kernelexec.backends.protocol import Uploads
+from kernelexec.backends.protocol import Upload, Uploads
 from kernelexec.common.names import readable_names
 from kernelexec.common.sizes import size_text
 from kernelexec.common.threads import in_thread
@@ -19,6 +20,8 @@ _FILE_TIME_TICK_SECONDS = 0.01
 
 
 def check_room(uploads: Uploads, settings: Settings) -> None:
+    if settings.workdir:
+        return
     size = sum(upload.size() for upload in uploads.values())
     if size > min(settings.disk, settings.memory) or len(uploads) > settings.max_files:
         raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice_on_room(settings)}")
@@ -34,11 +37,14 @@ def _advice_on_room(settings: Settings) -> str:
 class Workspace:
     """Changes are told by the files' stamps, and never by their content. The plain methods block."""
 
+    cell_file_tag = ""  # Goes into the names of the cells' files.
+
     def __init__(self, files: Files, settings: Settings) -> None:
         self.files = files
         self._settings = settings
         self._stamps: dict[str, Stamp] = {}
         self._next_tick_at = 0.0
+        self._since_ns = 0  # Files of the workspace that last changed before this are passed over.
 
     def upload(self, uploads: Uploads) -> None:
         check_room(uploads, self._settings)
@@ -47,10 +53,13 @@ class Workspace:
             try:
                 with upload.open() as content:
                     # With its stamp noted, the file is not taken for a cell's doing.
-                    self._stamps[path] = self.files.put(path, content, 0o755 if upload.executable else 0o644)
+                    self._stamps[path] = self.files.put(path, content, self._mode_for(name, upload))
             except OSError as error:
                 advice = f" {_advice_on_room(self._settings)}" if error.errno == errno.ENOSPC else ""
                 raise InputError(f"Cannot put {name!r} in the workspace: {error.strerror}.{advice}") from None
+
+    def _mode_for(self, name: str, upload: Upload) -> int:
+        return 0o755 if upload.executable else 0o644
 
     def download(self, name: str) -> bytes:
         limit = self._settings.disk
@@ -78,18 +87,37 @@ class Workspace:
         """The workspace's files, as of the last cell or upload."""
         return {path.removeprefix(WORKSPACE) for path in self._stamps if path.startswith(WORKSPACE)}
 
-    async def wait_for_next_tick(self) -> None:
+    @property
+    def may_have_files(self) -> bool:
+        return any(path.startswith(WORKSPACE) for path in self._stamps)
+
+    def put_stdin(self, data: bytes) -> None:
+        try:
+            self.files.put("run/stdin", io.BytesIO(data), 0o644)
+        except OSError as error:
+            raise InputError(f"Cannot give the cell its stdin: {error.strerror}.") from None
+
+    async def before_cell(self, file_name: str) -> None:
         """File times move in ticks, so a change in the same tick as the last one would go unseen."""
         seconds = self._next_tick_at - time.monotonic()
         if seconds > 0:
             await asyncio.sleep(seconds)
 
+    def after_cell(self) -> None:
+        """The cell's file stays for its background jobs, until the next cell's takes its place."""
+
     async def changes_since_last_cell(self) -> dict[str, Stamp]:
         return self._scan_for_changes() if self.files.are_few() else await in_thread(self._scan_for_changes)
 
+    async def names_changed_since_last_cell(self) -> list[str]:
+        changed = await self.changes_since_last_cell()
+        renamed = readable_names(self.known_names)
+        names = [path.removeprefix(WORKSPACE) for path in changed if path.startswith(WORKSPACE)]
+        return sorted(renamed.get(name, name) for name in names)
+
     def _scan_for_changes(self) -> dict[str, Stamp]:
         before = self._stamps
-        self._stamps = scan_sandbox(self.files)
+        self._stamps = scan_sandbox(self.files, self._since_ns)
         changed = {path: stamp for path, stamp in self._stamps.items() if before.get(path) != stamp}
         if changed:
             # The stamps are a cell's word, so any time at all must give a short wait.

@@ -22,6 +22,7 @@ from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import CapacityError, ClosedError, InputError, KernelExecError, RemoteError
+from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
 
 _T = TypeVar("_T")
@@ -103,12 +104,12 @@ class RayBackend:
         members = await self._ready_members()
         await asyncio.gather(*(member.invoke(None, "warm", code=code, request=request) for member in members))
 
-    async def call(self, code: str, request: SandboxRequest, listener: Listener | None) -> Result:
+    async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
         self.check(request)
         request = replace(request, files=await _loaded(request.files))
         result: Result = await self._on_least_loaded(
             lambda member: member.running_calls / member.pool_size,
-            lambda member: member.invoke(None, "call", code=code, request=request, listener=listener),
+            lambda member: member.invoke(None, "call", source=source, request=request, listener=listener),
         )
         return result
 
@@ -118,6 +119,13 @@ class RayBackend:
             lambda member: (member.open_sessions + member.running_calls) / member.pool_size,
             lambda member: RaySession(member).open(request),
         )
+
+    async def image_record(self, image_id: str) -> dict[str, Any] | None:
+        for member in await self._ready_members():
+            record: dict[str, Any] | None = await member.invoke(None, "image_record", image_id=image_id)
+            if record:
+                return record
+        return None
 
     async def close(self) -> None:
         if self._watching:
@@ -146,9 +154,9 @@ class RaySession(BackendSession):
             raise
         return self
 
-    async def run(self, code: str, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+    async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         async with self._cell_order:
-            result: Result = await self._forward("run", code=code, changes=changes, listener=listener)
+            result: Result = await self._forward("run", source=source, changes=changes, listener=listener)
         return result
 
     async def upload(self, files: Uploads) -> None:

@@ -20,8 +20,9 @@ from typing import Any, ClassVar, NoReturn
 import zmq
 from ipykernel.kernelbase import Kernel
 
-from ..constants import REPORT_POSITION, WORKSPACE
-from . import cell_file, usage
+from ..constants import PACKAGES, R_PACKAGES, REPORT_POSITION, WORKSPACE
+from ..site.pip import FAILED_INSTALL
+from . import cell_file, data_folders, standard_input, usage
 from .messaging import OrderedSession
 from .streams import Streams
 
@@ -35,6 +36,9 @@ class Cell:
     path: Path
     number: int
     is_last: bool  # After the last cell, the kernel ends as a script does.
+    args: list[str]
+    has_stdin: bool  # It is on descriptor 0 while the cell runs.
+    is_script: bool  # No last value and no magics, and the interpreter's own report of an error.
 
 
 @dataclass
@@ -72,6 +76,7 @@ class CellKernel(Kernel):
     def __init__(self) -> None:
         self.faults: list[str] = []  # What went wrong and did not stop a cell, for the host's log.
         self._disk_was_full = False
+        self._package_sets: list[str | bool] = [False, False]
         log = logging.Logger("kernel", logging.CRITICAL + 1)
         super().__init__(session=OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
 
@@ -81,6 +86,17 @@ class CellKernel(Kernel):
     def is_shadowed_by(self, folder: str) -> bool:
         """Whether a file in `folder` would have changed what was preloaded, had it been there."""
         return False
+
+    def loaded_modules_in(self, folder: str) -> list[str]:
+        """Those of the packages in `folder` that are loaded already from somewhere else."""
+        return []
+
+    def find_new_packages(self) -> None:
+        """The session's extra packages have changed."""
+
+    def help_for(self, code: str, cursor: int) -> str:
+        """The help for the name at the cursor, or nothing."""
+        return ""
 
     def enter(self, request: dict[str, Any]) -> None:
         """In the sandbox, before any cell: become a new process."""
@@ -120,7 +136,8 @@ class CellKernel(Kernel):
         self.iopub_socket = _zmq_socket_on(context, iopub)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.
-        self.shell_handlers["shadow_request"] = self.shadow_request
+        self.shell_handlers.update(shadow_request=self.shadow_request, replaced_request=self.replaced_request)
+        data_folders.set_variables()
         self.enter(request)
         gc.freeze()
         while True:
@@ -148,14 +165,34 @@ class CellKernel(Kernel):
         reply = {"is_shadowed": self.is_shadowed_by(WORKSPACE)}
         self.send_response(stream, "shadow_reply", reply)  # type: ignore[no-untyped-call]
 
+    async def replaced_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        reply = {"modules": self.loaded_modules_in(parent["content"]["folder"])}
+        self.send_response(stream, "replaced_reply", reply)  # type: ignore[no-untyped-call]
+
+    async def inspect_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        try:
+            text = self.help_for(parent["content"]["code"], parent["content"]["cursor_pos"])
+        except Exception as error:  # Not worth the session's variables.
+            self.faults.append(f"Inspection failed ({type(error).__name__})")
+            text = ""
+        self.send_response(stream, "inspect_reply", {"text": text})  # type: ignore[no-untyped-call]
+
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         code = parent["content"]["code"]
         metadata = parent["metadata"]
         if "variables" in metadata:
             self._set_up(metadata)
-        cell = Cell(code, cell_file.store(metadata["file"], code), metadata["number"], metadata["last"])
+        path = cell_file.store(metadata["file"], code)
+        for_script = (metadata["args"], metadata["has_stdin"], metadata["script"])
+        cell = Cell(code, path, metadata["number"], metadata["last"], *for_script)
+        self._follow_packages()
         os.ftruncate(self.position, 0)
-        outcome = self.run_cell(cell)
+        with standard_input.redirected() if cell.has_stdin else contextlib.nullcontext():
+            outcome = self.run_cell(cell)
+        if os.path.exists(FAILED_INSTALL):
+            outcome.lacks_package = True
+            with contextlib.suppress(OSError):
+                os.unlink(FAILED_INSTALL)
         if cell.is_last:
             usage.wait_for_busy_processes()
         outcome.limits += self._limits_reached(failed=outcome.exit_code != 0)
@@ -164,6 +201,14 @@ class CellKernel(Kernel):
         self.faults = []
         if not cell.is_last:
             self.after_reply()
+
+    def _follow_packages(self) -> None:
+        """The host puts a set of packages in force by changing a link."""
+        sets = [os.readlink(link) if os.path.islink(link) else os.path.exists(link) for link in (PACKAGES, R_PACKAGES)]
+        if sets != self._package_sets:
+            self._package_sets = sets
+            data_folders.set_variables()
+            self.find_new_packages()
 
     def _limits_reached(self, *, failed: bool) -> list[str]:
         limits = []

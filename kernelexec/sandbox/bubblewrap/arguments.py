@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelexec.images.program import GUEST_TARGET, LINKS, SANDBOX_USER, Program
-from kernelexec.sandbox.environment import PACKAGES_FOLDER
+from kernelexec.images.program import GUEST_TARGET, LINKS, PACKAGES, SANDBOX_USER, TRUSTED_ROOT, Program
 
 _NAMESPACES = [
     "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try",
@@ -19,10 +18,13 @@ _NAMESPACES = [
 _INIT = "trap '' HUP INT QUIT TERM; echo; while read -r _; do kill -9 -1 2>/dev/null; echo; done"
 # The folders of a sandbox's own tmpfs, which guest/launcher.py makes, by where they are shown.
 _SCRATCH = {"/work": "work", "/tmp": "tmp", "/home/user": "home/user", "/dev/shm": "shm", "/run": "run"}
+_WORKDIR = "/var/work"  # In the outer sandbox.
 
 
 def bwrap(root: Path) -> list[str]:
     """The image's bwrap on the image's glibc, so that the host needs neither."""
+    if root.with_name(TRUSTED_ROOT).exists():
+        root = root.with_name(TRUSTED_ROOT)
     loader = next(root.glob("usr/lib64/ld-linux*"))
     return [str(loader), "--library-path", f"{loader.parent}:{root}/usr/lib", f"{root}/usr/bin/bwrap"]
 
@@ -31,24 +33,36 @@ def _each(option: str, sources_by_target: Mapping[str, object]) -> list[str]:
     return [word for target, source in sources_by_target.items() for word in (option, str(source), target)]
 
 
-def outer(shown: Mapping[str, Path]) -> list[str]:
+def outer(shown: Mapping[str, Path], workdir: Path | None) -> list[str]:
     """Holds the launcher and the templates, which never run users' code."""
     return [
         *_NAMESPACES, "--unshare-net", "--as-pid-1",
         *_each("--ro-bind", shown),
+        *_each("--bind", {_WORKDIR: workdir} if workdir else {}),
         "--tmpfs", "/tmp", "--tmpfs", "/home/user",
-        "--dir", "/var/scratch", "--dir", "/var/empty", "--dir", PACKAGES_FOLDER,
+        "--dir", "/var/scratch", "--dir", "/var/empty", "--dir", PACKAGES,
         "--remount-ro", "/", "--chdir", "/",
     ]  # fmt: skip
 
 
-def inner(mounts: Mapping[str, Path], packages: Path | None) -> list[str]:
-    """One call's or session's sandbox. Its sources are paths of the outer one."""
+def inner(mounts: Mapping[str, Path], packages: Mapping[str, Path], in_workdir: Mapping[str, bool] | None) -> list[str]:
+    """One call's or session's sandbox. Its sources are paths of the outer one.
+
+    `packages` are relative to the image's folder for them. With a workdir, `in_workdir` has its inner mounts.
+    """
+    writable = {target: f"/var/scratch/{name}" for target, name in _SCRATCH.items()}
+    if in_workdir is not None:
+        writable["/work"] = _WORKDIR
     return [
         *_NAMESPACES, "--unshare-net", "--as-pid-1", "--disable-userns",
         *_each("--ro-bind", {path: path for path in ("/usr", "/etc", GUEST_TARGET, *mounts)}),
-        *(["--ro-bind", f"/var/packages/{packages.name}"] if packages else ["--dir"]), PACKAGES_FOLDER,
-        *_each("--bind", {target: f"/var/scratch/{name}" for target, name in _SCRATCH.items()}),
+        *_each("--ro-bind", {target: f"/var/packages/{source}" for target, source in packages.items()}),
+        *_each("--bind", writable),
+        *(
+            word
+            for name, is_writable in (in_workdir or {}).items()
+            for word in ("--bind" if is_writable else "--ro-bind", f"{_WORKDIR}/{name}", f"/work/{name}")
+        ),
         "--symlink", "../tmp", "/var/tmp",
         "--ro-bind", "/var/empty", "/proc/1",  # Or a cell could write to the memory of pid 1.
         "--setenv", "LD_LIBRARY_PATH", "/usr/lib",  # Its loader would have used /proc/1 to find that.

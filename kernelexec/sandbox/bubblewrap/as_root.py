@@ -48,19 +48,25 @@ def _namespace_mapping(owner: os.stat_result, user: int) -> int:
     return namespace
 
 
-def _lend(tree: int, user: int) -> None:
-    """Show the files of the folder's owner as the user's. Where the file system cannot, modes decide."""
+def _lend(tree: int, user: int, *, is_writable: bool) -> bool:
+    """Show the files of the folder's owner as the user's. False where the file system cannot."""
     namespace = _namespace_mapping(os.fstat(tree), user)
-    attributes = (ctypes.c_uint64 * 4)(_MOUNT_ATTR_IDMAP | _MOUNT_ATTR_RDONLY, 0, 0, namespace)
+    flags = _MOUNT_ATTR_IDMAP | (0 if is_writable else _MOUNT_ATTR_RDONLY)
+    attributes = (ctypes.c_uint64 * 4)(flags, 0, 0, namespace)
     size = ctypes.c_size_t(ctypes.sizeof(attributes))
-    _libc.syscall(_SYS_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, attributes, size)
+    return bool(_libc.syscall(_SYS_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, attributes, size) == 0)
 
 
-def _attach(path: str, target: str, lend_to: int | None) -> None:
+def _attach(path: str, target: str, kind: str, user: int) -> None:
+    """`kind` is "image", "mount" or "workdir". If a mount cannot be lent, its modes decide."""
     flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC
     tree = _checked(_libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags), f"open {path}")
-    if lend_to is not None:
-        _lend(tree, lend_to)
+    is_lent = kind != "image" and _lend(tree, user, is_writable=kind == "workdir")
+    if kind == "workdir" and not is_lent:
+        sys.exit(
+            f"Files in {path} could not be given to its owner, as its file system has no id-mapped mounts. "
+            "Run kernelexec as that owner instead of as root."
+        )
     os.mkdir(target)
     moved = _libc.syscall(_SYS_MOVE_MOUNT, tree, b"", _AT_FDCWD, target.encode(), _MOVE_MOUNT_F_EMPTY_PATH)
     _checked(moved, f"attach {path}")
@@ -73,7 +79,7 @@ def main() -> None:
     _checked(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_PRIVATE | _MS_REC), None), "make mounts private")
     _checked(_libc.mount(b"tmpfs", STAGE.encode(), b"tmpfs", ctypes.c_ulong(0), b"mode=755"), "mount a tmpfs")
     for number, folder in enumerate(job["folders"]):
-        _attach(folder["path"], f"{STAGE}/{number}", user if folder["lend"] else None)
+        _attach(folder["path"], f"{STAGE}/{number}", folder["kind"], user)
     os.setgroups([])
     os.setgid(user)
     os.setuid(user)

@@ -24,6 +24,7 @@ from kernelexec.sandbox.descriptors import has_data, has_hung_up, receive, send,
 from kernelexec.sandbox.environment import base_environment
 from kernelexec.sandbox.limits.cgroups import scope_command
 from kernelexec.sandbox.protocol import Template
+from kernelexec.sandbox.workdir import inner_mounts
 
 _log = logging.getLogger(__name__)
 # Who a root host's sandboxes run as. Neither Debian nor systemd gives this id to anyone.
@@ -37,6 +38,8 @@ class Launcher:
         """This blocks. Use `start`."""
         self.settings = settings
         self.user = _UNPRIVILEGED_USER if os.geteuid() == 0 else None  # Who it runs as, if not the host's user.
+        self.packages_folder = image.folder / "packages"
+        self.workdir_mounts = inner_mounts(settings) if settings.workdir else None
         self._image = image
         self._templates: dict[Template, socket.socket] = {}
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -65,11 +68,11 @@ class Launcher:
         is_closed_to_user = any(not path.stat().st_mode & 0o001 for path in self._image.folder.resolve().parents)
         identity: dict[str, Any] = {}
         if self.user is None:
-            command = self._command(self._image.folder, self.settings.mounts)
-        elif is_closed_to_user or self.settings.mounts or scope:
+            command = self._command(self._image.folder, self.settings.mounts, self.settings.workdir)
+        elif is_closed_to_user or self.settings.mounts or self.settings.workdir or scope:
             command = self._command_through_stage()
         else:
-            command = self._command(self._image.folder, {})
+            command = self._command(self._image.folder, {}, None)
             identity = {"user": self.user, "group": self.user, "extra_groups": []}
         return subprocess.Popen(
             [*scope, *command],
@@ -83,7 +86,7 @@ class Launcher:
             **identity,
         )
 
-    def _command(self, image_folder: Path, mounts: dict[str, Path]) -> list[str]:
+    def _command(self, image_folder: Path, mounts: dict[str, Path], workdir: Path | None) -> list[str]:
         """The folders are as the command will see them."""
         shown = {
             "/usr": image_folder / "root/usr",
@@ -93,15 +96,20 @@ class Launcher:
             **mounts,
         }
         bwrap = [word.replace(str(self._image.folder), str(image_folder)) for word in arguments.bwrap(self._image.root)]
-        return [*bwrap, *arguments.outer(shown), *guest_command("launcher", "-S")]
+        return [*bwrap, *arguments.outer(shown, workdir), *guest_command("launcher", "-S")]
 
     def _command_through_stage(self) -> list[str]:
         """as_root.py attaches each folder under its number, where the unprivileged user can reach it."""
-        mounts = self.settings.mounts
-        folders = [{"path": str(self._image.folder), "lend": False}]
-        folders += [{"path": str(source), "lend": True} for source in mounts.values()]
-        staged_mounts = {target: Path(as_root.STAGE, str(number)) for number, target in enumerate(mounts, 1)}
-        command = self._command(Path(as_root.STAGE, "0"), staged_mounts)
+        folders: list[dict[str, str]] = []
+
+        def staged(path: Path, kind: str) -> Path:
+            folders.append({"path": str(path), "kind": kind})
+            return Path(as_root.STAGE, str(len(folders) - 1))
+
+        image_folder = staged(self._image.folder, "image")
+        mounts = {target: staged(source, "mount") for target, source in self.settings.mounts.items()}
+        workdir = staged(self.settings.workdir, "workdir") if self.settings.workdir else None
+        command = self._command(image_folder, mounts, workdir)
         job = {"user": self.user, "folders": folders, "command": command}
         return [sys.executable, "-IS", as_root.__file__, json.dumps(job)]
 

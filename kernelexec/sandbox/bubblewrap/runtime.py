@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from kernelexec.common.telemetry import ignoring
@@ -44,7 +45,7 @@ class BubblewrapRuntime:
     def is_warm(self, template: Template) -> bool:
         return self._launcher.is_warm(template)
 
-    async def create(self, limits: Limits, packages: Path | None) -> BubblewrapSandbox:
+    async def create(self, limits: Limits, packages: Mapping[str, Path]) -> BubblewrapSandbox:
         cgroup = self._cgroups.create(limits) if self._cgroups else None
         sandbox = BubblewrapSandbox(self._launcher, limits, cgroup)
         try:

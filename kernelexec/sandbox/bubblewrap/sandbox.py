@@ -10,6 +10,7 @@ import logging
 import os
 import socket
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from kernelexec.common.tasks import detached_task
 from kernelexec.common.telemetry import ignoring, new_id
 from kernelexec.common.threads import in_thread
 from kernelexec.sandbox.bubblewrap import arguments
-from kernelexec.sandbox.bubblewrap.files import TmpfsFiles
+from kernelexec.sandbox.bubblewrap.files import FilesWithWorkdir, TmpfsFiles
 from kernelexec.sandbox.bubblewrap.launcher import Launcher
 from kernelexec.sandbox.bubblewrap.programs import failure_from
 from kernelexec.sandbox.descriptors import file_of, has_data, has_hung_up, own, readable, receive, send, socket_pair
@@ -40,7 +41,7 @@ def _next_cpus(count: int) -> list[int]:
 
 
 class BubblewrapSandbox:
-    files: TmpfsFiles
+    files: TmpfsFiles | FilesWithWorkdir
 
     def __init__(self, launcher: Launcher, limits: Limits, cgroup: Cgroup | None) -> None:
         self.id = new_id()
@@ -55,17 +56,23 @@ class BubblewrapSandbox:
         self._watching: asyncio.Task[None] | None = None
         self._affinity = _next_cpus(limits.cpus)
 
-    async def start(self, packages: Path | None) -> None:
+    async def start(self, packages: Mapping[str, Path]) -> None:
+        launcher = self._launcher
+        relative_packages = {target: path.relative_to(launcher.packages_folder) for target, path in packages.items()}
         request = {
             "do": "sandbox",
-            "arguments": arguments.inner(self._launcher.settings.mounts, packages),
+            "arguments": arguments.inner(launcher.settings.mounts, relative_packages, launcher.workdir_mounts),
             "scratch": disk_tmpfs_options(self._limits),
             "run": RUN_TMPFS_OPTIONS,
             "has_cgroup": self._cgroup is not None,
         }
         with self._lifeline_far_end:
-            scratch, *pidfds = await self._launcher.ask(request, self._lifeline_far_end.fileno())
-        self.files = TmpfsFiles(scratch, self._launcher.user)
+            scratch, above_workdir, *pidfds = await launcher.ask(request, self._lifeline_far_end.fileno())
+        self.files = TmpfsFiles(scratch, launcher.user)
+        if launcher.settings.workdir:
+            self.files = FilesWithWorkdir(self.files, above_workdir, launcher.user)
+        else:
+            os.close(above_workdir)
         self._init_pidfd = file_of(pidfds[0]) if pidfds else None
         # bwrap reports the pid before the root is built, so only pid 1's own answer means ready.
         answer = await self._read_lifeline()

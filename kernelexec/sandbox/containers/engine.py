@@ -102,6 +102,8 @@ class Engine:
         self.api = api
         self.info = info
         self.is_gvisor = name == "gvisor"
+        # There the host's user is root inside the containers.
+        self.is_rootless = any("rootless" in option for option in info.get("SecurityOptions", ()))
         self.confinement: dict[str, Any] = {
             "read_only": True,
             "cap_drop": ["ALL"],
@@ -159,12 +161,10 @@ class Engine:
             raise SandboxError(f"Cannot create a sandbox: {self.name} says: {error}") from None
 
     def _create_for(self, program: Program) -> Any:
-        # Its files must belong to the host's user, who is root inside a rootless engine's containers.
-        is_rootless = any("rootless" in option for option in self.info.get("SecurityOptions", ()))
         return self.api.create_container(
             self._tag_for("empty", _add_links),
             list(program.command),
-            user="0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",
+            user="0:0" if self.is_rootless else f"{os.getuid()}:{os.getgid()}",  # Its files must be the host user's.
             environment={**ENVIRONMENT, **program.env},
             working_dir="/tmp",
             host_config=self.api.create_host_config(

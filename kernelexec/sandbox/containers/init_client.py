@@ -118,8 +118,8 @@ class ContainerFiles:
             raise OSError(errno.EPROTO, "the sandbox gave no proper answer")
         return stamps[path]
 
-    def scan(self, folder: str, *, hidden: bool) -> dict[str, Stamp]:
-        with self._request(do="scan", path=folder, hidden=hidden) as (_, stream):
+    def scan(self, folder: str, *, hidden: bool, since_ns: int = 0) -> dict[str, Stamp]:
+        with self._request(do="scan", path=folder, hidden=hidden, since_ns=since_ns) as (_, stream):
             return _read_stamps(stream)
 
     def size(self, path: str) -> int:

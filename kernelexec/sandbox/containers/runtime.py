@@ -8,6 +8,7 @@ import secrets
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from kernelexec.images.program import ENVIRONMENT, GUEST_TARGET, SANDBOX_USER, g
 from kernelexec.images.store import Image
 from kernelexec.sandbox.containers.container import Container
 from kernelexec.sandbox.containers.engine import ENGINE_ERRORS, GVISOR, OWNER_LABEL, Engine, binds
-from kernelexec.sandbox.environment import PACKAGES_FOLDER, RUN_TMPFS_OPTIONS, WRITABLE_FOLDERS, disk_tmpfs_options
+from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, WRITABLE_FOLDERS, disk_tmpfs_options
 from kernelexec.sandbox.janitor import Janitor
 from kernelexec.sandbox.limits.cgroups import CPU_PERIOD
 from kernelexec.sandbox.protocol import Limits, Template
+from kernelexec.sandbox.workdir import inner_mounts
 
 _log = logging.getLogger(__name__)
 _GVISOR_MEMORY = 128 * MIB  # Its own kernel counts against the container's memory.
@@ -38,6 +40,9 @@ class ContainerRuntime:
         self._engine = engine
         self._image = image
         self._mounts = settings.mounts
+        self._workdir = settings.workdir
+        self._workdir_mounts = inner_mounts(settings)
+        self._user, self._group = self._identity()
         self._check_paths()
         try:
             self._tag = engine.load(image)
@@ -48,12 +53,31 @@ class ContainerRuntime:
         sweep = [sys.executable, "-P", "-m", Engine.__module__, engine.address, self._owner]
         self._janitor = Janitor([self._socket_folders], sweep)
         self._socket_folders.mkdir(0o700)
+        self._accounts = self._write_accounts() if self._workdir else {}
         self._numbers = itertools.count()
         self._containers: set[Container] = set()
 
+    def _identity(self) -> tuple[int, int]:
+        """With a workdir, cells run as its owner, so that their files are that owner's."""
+        if self._workdir is None:
+            return SANDBOX_USER, SANDBOX_USER
+        owner = self._workdir.stat()
+        return (0, 0) if self._engine.is_rootless else (owner.st_uid, owner.st_gid)
+
+    def _write_accounts(self) -> dict[str, Path]:
+        """Files that give the workdir's owner the name of the sandbox's user, by their paths in a container."""
+        lines = {
+            "passwd": f"user:x:{self._user}:{self._group}::/home/user:/bin/bash\n",
+            "group": f"user:x:{self._group}:\n",
+        }
+        for name, line in lines.items():
+            (self._socket_folders / name).write_text(line)
+            (self._socket_folders / name).chmod(0o644)
+        return {f"/etc/{name}": self._socket_folders / name for name in lines}
+
     def _check_paths(self) -> None:
         """Podman joins a mount's fields with commas, and would read the rest of a path as options."""
-        for path in (self._image.folder, *self._mounts, *self._mounts.values()):
+        for path in (self._image.folder, *self._mounts, *self._mounts.values(), self._workdir, *self._workdir_mounts):
             if self._engine.name == "podman" and "," in str(path):
                 raise InputError(f"Podman cannot mount {path}, as its path has a comma.")
 
@@ -65,7 +89,7 @@ class ContainerRuntime:
     def is_warm(self, template: Template) -> bool:
         return True
 
-    async def create(self, limits: Limits, packages: Path | None) -> Container:
+    async def create(self, limits: Limits, packages: Mapping[str, Path]) -> Container:
         socket_folder = self._socket_folders / str(next(self._numbers))
         try:
             container_id = await in_thread(self._launch, limits, packages, socket_folder)
@@ -88,25 +112,28 @@ class ContainerRuntime:
             raise
         return container
 
-    def _launch(self, limits: Limits, packages: Path | None, socket_folder: Path) -> str:
+    def _launch(self, limits: Limits, packages: Mapping[str, Path], socket_folder: Path) -> str:
         socket_folder.mkdir()
         socket_folder.chmod(0o777)  # For the container's user. The folder above keeps the host's other users out.
-        shown = {GUEST_TARGET: self._image.guest, **self._mounts}
-        if packages:
-            shown[PACKAGES_FOLDER] = packages
+        shown = {GUEST_TARGET: self._image.guest, **self._mounts, **packages, **self._accounts}
+        writable = {"/run/host": socket_folder}
+        if self._workdir:
+            writable["/work"] = self._workdir
+            for name, is_writable in self._workdir_mounts.items():
+                (writable if is_writable else shown)[f"/work/{name}"] = self._workdir / name
         api = self._engine.api
         host_config = api.create_host_config(
             network_mode="none",
             auto_remove=True,
             log_config={"type": "none"},
-            mounts=binds(shown, read_only=True) + binds({"/run/host": socket_folder}, read_only=False),
+            mounts=binds(shown, read_only=True) + binds(writable, read_only=False),
             **self._engine.confinement,
             **self._limit_options(limits),
         )
         container_id: str = api.create_container(
             self._tag,
-            guest_command("container_init", "-S"),
-            user=f"{SANDBOX_USER}:{SANDBOX_USER}",
+            [*guest_command("container_init", "-S"), *(["with-workdir"] if self._workdir else [])],
+            user=f"{self._user}:{self._group}",
             hostname="sandbox",
             environment=ENVIRONMENT,
             labels={OWNER_LABEL: self._owner},
@@ -122,6 +149,8 @@ class ContainerRuntime:
 
     def _limit_options(self, limits: Limits) -> dict[str, Any]:
         tmpfs = dict.fromkeys(WRITABLE_FOLDERS, disk_tmpfs_options(limits)) | {"/run": RUN_TMPFS_OPTIONS}
+        if self._workdir:
+            del tmpfs["/work"]
         memory = limits.memory + (_GVISOR_MEMORY if self._engine.is_gvisor else 0)
         options: dict[str, Any] = {
             "tmpfs": {target: self._tmpfs_options(given) for target, given in tmpfs.items()},

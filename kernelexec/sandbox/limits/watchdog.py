@@ -38,7 +38,7 @@ class Watchdog:
 
     def _enforce(self) -> int:
         """Kill the largest process if the sandbox is over its limit. Return the room that is left."""
-        disks = [os.statvfs(f"{self._root}/{name}") for name in ("work", "run")]
+        disks = [os.statvfs(f"{self._root}/{name}") for name in ("tmp", "run")]
         room = self._limit - sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)
         pids = [name for name in os.listdir(f"{self._root}/proc") if name.isdigit() and name != "1"]
         sizes = {pid: self._size(pid, "status", _RESIDENT) for pid in pids}

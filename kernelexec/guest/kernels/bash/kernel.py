@@ -17,6 +17,7 @@ from ... import linux
 from ...constants import REPORT_POSITION
 from .. import usage
 from ..base import Cell, CellKernel, Outcome
+from ..standard_input import STDIN_FILE
 from ..streams import set_aside
 from . import patches
 
@@ -24,7 +25,7 @@ _HERE = Path(__file__).parent
 _PRELUDE = Path("/run/bash-prelude")
 _SAVED_STATE = Path("/run/bash-state")
 _INTERRUPTED_COMMAND = Path("/run/bash-stopped")
-_COMPLETIONS = Path("/run/bash-completions")
+_ANSWER = Path("/run/bash-answer")
 _TOOLS = Path("/run/bin")
 _HIDE_CELL = 'builtin eval "$__kernel_hide_cell"'
 _READ_SIZE = 1 << 16
@@ -38,6 +39,15 @@ def _pipe() -> tuple[int, int]:
     for end in ends:
         os.close(end)
     return read_end, write_end
+
+
+def _command_for(cell: Cell) -> str:
+    """What a session's shell is told."""
+    words = shlex.join([str(cell.path), *cell.args])
+    # The redirections are undone afterwards, along with any by `exec`.
+    redirections = ">&$__kernel_out 2>&$__kernel_err" + (f" <{STDIN_FILE}" if cell.has_stdin else "")
+    # Through `builtin`, strict mode still holds inside the && list, which saves a second run of the ERR trap.
+    return f"BASH_ARGV0={cell.path}; {_HIDE_CELL}; {{ builtin source {words} && :; }} {redirections}"
 
 
 class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
@@ -90,13 +100,11 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         if self._hidden_file:
             self._hidden_file.close()
         if cell.is_last and not self._shell:
-            self._prelude += f"{_HIDE_CELL}\n"
-            self._spawn(str(cell.path))  # With nothing to keep, the cell simply is a script.
+            if not cell.is_script:
+                self._prelude += f"{_HIDE_CELL}\n"
+            self._spawn([str(cell.path), *cell.args])  # With nothing to keep, the cell simply is a script.
         else:
-            # Through `builtin`, strict mode still holds inside the && list, which spares the shell a second
-            # run of the ERR trap. The redirections are undone afterwards, along with any by `exec`.
-            source = f"{{ builtin source {cell.path} && :; }} >&$__kernel_out 2>&$__kernel_err"
-            self._tell_shell(f"BASH_ARGV0={cell.path}; {_HIDE_CELL}; {source}")
+            self._tell_shell(_command_for(cell))
         self._is_interruptible = True
         self.started()
         outcome = Outcome(self._wait())
@@ -128,11 +136,12 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         _SAVED_STATE.unlink(missing_ok=True)
         return True
 
-    def _spawn(self, script: str, *descriptors: int) -> None:
+    def _spawn(self, arguments: list[str], *descriptors: int, stdin: int | None = None) -> None:
         _PRELUDE.write_text(self._prelude)
         env = {} if _SAVED_STATE.exists() else os.environ  # A saved state knows which variables were unset.
         self._shell = subprocess.Popen(
-            ["bash", script],
+            ["bash", *arguments],
+            stdin=stdin,
             executable="/usr/bin/bash",
             env={**env, "BASH_ENV": str(_PRELUDE)},
             pass_fds=[*self._passed.values(), *descriptors],
@@ -144,7 +153,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             self._forget_shell()
         if not self._shell:
             script, self._commands = _pipe()
-            self._spawn(f"/dev/fd/{script}", script)
+            self._spawn([f"/dev/fd/{script}"], script, stdin=subprocess.DEVNULL)
             os.close(script)
             # The state is emptied once it is read, so that a shell that never saves is seen to have lost it.
             line = f"exec {script}<&-; __kernel_keep_state; . {_SAVED_STATE} 2>/dev/null; >{_SAVED_STATE}\n{line}"
@@ -191,12 +200,24 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         else:
             self.display(content["data"])
 
+    def help_for(self, code: str, cursor: int) -> str:
+        """What the shell knows of the line's command. A program's own help would mean running it."""
+        start = code.rfind("\n", 0, cursor) + 1
+        last_command = re.split(r"[|;&(]", code[start:cursor])[-1] + code[cursor:].partition("\n")[0]
+        name = shlex.quote(next(iter(last_command.split()), ""))
+        return self._output_of(
+            f"builtin type -- {name} && [[ $(builtin type -t -- {name}) != f* ]] && builtin help -- {name}"
+        )
+
     def run_command(self, command: str) -> str:
         """`command` is a `compgen`, with the user's unfinished word at the end."""
         options, _, word = command.rpartition(" ")
-        self._tell_shell(f"{options} -- {shlex.quote(word)} >{_COMPLETIONS} 2>/dev/null")
+        return self._output_of(f"{options} -- {shlex.quote(word)}")
+
+    def _output_of(self, command: str) -> str:
+        self._tell_shell(f"{{ {command}; }} >{_ANSWER} 2>/dev/null")
         self._wait()
-        return _COMPLETIONS.read_text(errors="replace")
+        return _ANSWER.read_text(errors="replace")
 
 
 def _line_of(command: str, code: str) -> int | None:

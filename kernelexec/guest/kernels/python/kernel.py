@@ -17,6 +17,7 @@ from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 from IPython.core.error import UsageError
+from IPython.utils.tokenutil import token_at_cursor
 
 from ...constants import GUEST_FOLDER, PACKAGES, REPORT_POSITION, WORKSPACE
 from .. import usage
@@ -46,6 +47,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         listings.patch()
         self._libraries = Libraries(self._note_unfit_patch)
         self._on_interrupt: Any = signal.default_int_handler
+        self._had_stdin = False
         self._cell_is_running = False
         self._is_past_deadline = False
 
@@ -60,20 +62,27 @@ class PythonKernel(CellKernel, IPythonKernel):
 
     def is_shadowed_by(self, folder: str) -> bool:
         names = modules_in(folder)
-        if folder == PACKAGES:
+        if folder == PACKAGES and os.path.exists(PACKAGES):
             names |= set(os.listdir(PACKAGES))  # A namespace package has no __init__.py.
             if not names.isdisjoint(sys.modules):
                 return True
         return not names.isdisjoint(self._libraries.preloaded.sought)
 
+    def loaded_modules_in(self, folder: str) -> list[str]:
+        return sorted(filter(self._libraries.preloaded.get, modules_in(folder) - modules_in(PACKAGES)))
+
+    def find_new_packages(self) -> None:
+        sys.path_importer_cache.pop(PACKAGES, None)
+
+    def help_for(self, code: str, cursor: int) -> str:
+        name = token_at_cursor(code, cursor)
+        return self.shell.object_inspect_text(name) if name and self.shell.object_inspect(name)["found"] else ""
+
     def enter(self, request: dict[str, Any]) -> None:
         self.shell.displayhook.pub_socket = self.shell.display_pub.pub_socket = self.iopub_socket
         self._libraries.make_fresh(request["cpus"])
         sys.path[:] = [path for path in sys.path if path != GUEST_FOLDER]
-        if os.listdir(PACKAGES) and PACKAGES not in sys.path:
-            sys.path.insert(0, PACKAGES)
         sys.path.insert(0, WORKSPACE)
-        sys.path_importer_cache.pop(PACKAGES, None)
         own_frames = len(list(traceback.walk_stack(sys._getframe())))
         standard_library.discount_frames(own_frames + _FRAMES_ABOVE_A_CELL)
         signal.signal(REPORT_POSITION, self._on_deadline)
@@ -98,7 +107,10 @@ class PythonKernel(CellKernel, IPythonKernel):
     def run_cell(self, cell: Cell) -> Outcome:
         path = str(cell.path)
         self.shell.user_ns.update(__file__=path, __loader__=SourceFileLoader("__main__", path))
-        sys.argv = [path]
+        sys.argv = [path, *cell.args]
+        if cell.has_stdin or self._had_stdin:  # The last one's buffer may hold what it did not read.
+            sys.stdin = sys.__stdin__ = standard_library.open_stdin()  # type: ignore[misc]
+        self._had_stdin = cell.has_stdin
         listings.hide(cell.path.name)
         self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
         self._is_past_deadline = False
@@ -107,6 +119,8 @@ class PythonKernel(CellKernel, IPythonKernel):
         self._cell_is_running = False
         if not self.streams.in_kernel:
             self._end_forked_child(outcome)
+        if cell.is_script and outcome.traceback and sys.excepthook is sys.__excepthook__:
+            self._guarded(_print_traceback, outcome.traceback)
         if cell.is_last and self._is_past_deadline:
             # The kill is near, so files come before figures, and nothing waits for threads.
             self._guarded(script_end.finish, self.shell.user_ns)
@@ -128,6 +142,10 @@ class PythonKernel(CellKernel, IPythonKernel):
 
     def _execute(self, cell: Cell) -> None:
         self.started()
+        if cell.is_script:
+            with tools.making_every_call():
+                self.shell.run_script(cell.code, str(cell.path))
+            return
         with self.shell.cell_events(cell.code, cell.number), tools.making_every_call():
             self.shell.run_source(cell.code, str(cell.path))
 
@@ -150,6 +168,10 @@ class PythonKernel(CellKernel, IPythonKernel):
         return Outcome()
 
 
+def _print_traceback(lines: tuple[str, ...]) -> None:
+    print(*lines, sep="\n", file=sys.stderr)
+
+
 def _failure(error: BaseException) -> Outcome:
     name = type(error).__name__
     message = tracebacks.message(error)
@@ -160,6 +182,8 @@ def _failure(error: BaseException) -> Outcome:
             sys.excepthook(type(error), error, error.__traceback__)
             lines = [f"{name}: {message}"]
     outcome = Outcome(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1, name, message, tuple(lines))
+    # For a dotted name, the package itself is there.
+    outcome.lacks_package = isinstance(error, ModuleNotFoundError) and "." not in (error.name or ".")
     if isinstance(error, OSError) and error.errno == errno.EMFILE and usage.has_used_all_descriptors():
         outcome.limits.append("open_files")
     if isinstance(error, OSError) and error.errno == errno.ENOSPC and usage.has_written_a_disk_full():

@@ -102,9 +102,12 @@ class ScriptShell(ZMQInteractiveShell):
         self.run_source(raw_cell, "<cell magic>")
         return ExecutionResult(None)
 
+    def run_script(self, code: str, path: str) -> None:
+        _remember_lines(code, path)
+        exec(compile(code, path, "exec", dont_inherit=True), self.user_ns)
+
     def run_source(self, code: str, path: str) -> None:
-        # Kept in memory too, so that tracebacks outlive the file.
-        linecache.cache[path] = (len(code), None, code.splitlines(keepends=True), path)
+        _remember_lines(code, path)
         tree = compiling.parse(code, path, self.input_transformer_manager.transform_cell)
         if self.awaits_take_values:
             compiling.let_awaits_take_values(tree)
@@ -175,6 +178,11 @@ class ScriptShell(ZMQInteractiveShell):
         sys.stdout.flush()
         command = self.var_expand(cmd, depth=1)  # type: ignore[no-untyped-call]
         self.user_ns["_exit_code"] = subprocess.call(["bash", "-c", command])
+
+
+def _remember_lines(code: str, path: str) -> None:
+    """So that tracebacks outlive the file."""
+    linecache.cache[path] = (len(code), None, code.splitlines(keepends=True), path)
 
 
 def _print_page(_shell: ScriptShell, data: Any, **_: Any) -> None:

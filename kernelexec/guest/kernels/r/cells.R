@@ -20,8 +20,10 @@ is_only_signalled <- function(frame) {
 stop_cell <- function(condition) {
   if (is_only_signalled(sys.nframe())) return()
   cell$condition <- condition
-  if (carries_on()) return() # To R's own handling, which prints the error and runs the option.
+  # A return leads to R's own handling, which prints the error and runs the option.
+  if (carries_on()) return()
   cell$calls <- utils::head(sys.calls(), -1L)
+  if (isTRUE(cell$is_script) && inherits(condition, "error") && is.expression(cell$expressions)) return()
   invokeRestart("abort")
 }
 
@@ -100,6 +102,23 @@ failure <- function() {
   if (length(calls) > 12L) calls <- c(calls[1:4], "...", utils::tail(calls, 6L))
   trail <- if (length(calls) > 1L) paste("Calls:", paste(calls, collapse = " -> "))
   iconv(c("1", message, paste0(heading, message), trail), "UTF-8", "UTF-8", sub = "byte")
+}
+
+add_library <- function(folder) .libPaths(c(folder, .libPaths()))
+
+# A topic's page as text, or else the structure of the variable.
+help_for <- function(name) {
+  parts <- strsplit(name, ":::?")[[1L]]
+  if (!length(parts)) return("")
+  topic <- parts[[length(parts)]]
+  package <- if (length(parts) > 1L) parts[[1L]]
+  if (is.null(package) && exists(topic, globalenv(), inherits = FALSE)) {
+    return(utils::capture.output(utils::str(globalenv()[[topic]], give.attr = FALSE)))
+  }
+  pages <- do.call(utils::help, list(topic, package = package))
+  if (!length(pages)) return("")
+  page <- utils:::.getHelpFile(pages[[1L]])
+  utils::capture.output(tools::Rd2txt(page, options = list(underline_titles = FALSE)))
 }
 
 complete <- function(line) {

@@ -12,6 +12,8 @@ from typing import Any
 from unittest import mock
 
 _R_HOME = "/usr/lib/R"
+# A workdir's .Rprofile would run in a spare, and only on the runtimes that do not fork.
+_COMMAND_LINE = (b"R", b"--no-echo", b"--no-restore", b"--no-save", b"--no-init-file")
 _SIGACTION_BYTES = 256  # More than the structure takes.
 
 
@@ -30,7 +32,7 @@ class EmbeddedR:
         self._libc = ctypes.CDLL(None)
 
         # Started here instead of by rpy2, R keeps its own signal handlers and its check on the C stack.
-        words = [self._ffi.new("char[]", word) for word in (b"R", b"--no-echo", b"--no-restore", b"--no-save")]
+        words = [self._ffi.new("char[]", word) for word in _COMMAND_LINE]
         self._api.Rf_initialize_R(len(words), words)
         self._api.R_Interactive = False
         self._api.setup_Rmainloop()

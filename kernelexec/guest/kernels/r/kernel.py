@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 from typing import Any
 
-from ...constants import REPORT_POSITION
+from ...constants import R_PACKAGES, REPORT_POSITION
 from ..base import Cell, CellKernel, Outcome
+from ..inspection import name_at
 from ..streams import write_all
 from . import pages
 from .embedding import EmbeddedR
@@ -43,6 +45,12 @@ class RKernel(CellKernel):
     def preload(self, libraries: list[str]) -> None:
         self._helpers["preload"](self._r.rinterface.StrSexpVector(libraries))
 
+    def find_new_packages(self) -> None:
+        self._helpers["add_library"](f"{R_PACKAGES}/lib/R/library")
+
+    def help_for(self, code: str, cursor: int) -> str:
+        return "\n".join(self._helpers["help_for"](name_at(code, cursor, r"[\w.:]+")))
+
     def enter(self, request: dict[str, Any]) -> None:
         self._r.enter_fork(self._write)
         signal.signal(REPORT_POSITION, signal.SIG_IGN)  # The line is written before each expression.
@@ -60,13 +68,19 @@ class RKernel(CellKernel):
         self._helpers["add_tool"](name)
 
     def run_cell(self, cell: Cell) -> Outcome:
-        # As Rscript would have them.
-        self._r.set_command_line([b"R", b"--no-echo", b"--no-restore", b"--file=" + bytes(cell.path)])
+        arguments = [b"--args", *map(str.encode, cell.args)] if cell.args else []  # As Rscript would have them.
+        self._r.set_command_line([b"R", b"--no-echo", b"--no-restore", b"--file=" + bytes(cell.path), *arguments])
+        self._helpers["cell"]["is_script"] = self._r.rinterface.BoolSexpVector([cell.is_script])
         self._r.forget_interrupts()
         self.started()
-        is_ok = self._evaluate("parse_call", str(cell.path)) and self._run_expressions(cell.path)
+        is_parsed = self._evaluate("parse_call", str(cell.path))
+        is_ok = is_parsed and self._run_expressions(cell)
         self._r.forget_interrupts()
         outcome = Outcome() if is_ok else self._failure()
+        if cell.is_script and not is_parsed:  # Only Rscript itself runs as far as a syntax error, and words it so.
+            outcome.exit_code = subprocess.call(["Rscript", cell.path, *cell.args])
+        elif cell.is_script and not is_ok:
+            self.streams.write_error(b"Execution halted\n")
         self._evaluate("end_call", cell.is_last, is_ok)
         if cell.is_last:
             self._r.run_exit_finalizers()
@@ -80,13 +94,17 @@ class RKernel(CellKernel):
         """Evaluate the call that `helper` makes. False if it failed."""
         return self._r.evaluate(self._helpers[helper](*arguments), scope)
 
-    def _run_expressions(self, path: Path) -> bool:
+    def _run_expressions(self, cell: Cell) -> bool:
         state = self._helpers["cell"]
         for index, line in enumerate(list(state["lines"]), 1):
-            self.write_position(path, line)
+            self.write_position(cell.path, line)
             is_ok = self._evaluate("expression_call", index)
             if is_ok and state["visible"][0]:
-                is_ok = self._print_value()
+                is_ok = (
+                    self._evaluate("print_call", scope=self._helpers["printing"])
+                    if cell.is_script
+                    else self._print_value()
+                )
             self._print_warnings()
             if not (is_ok or self._helpers["carries_on"]()[0]):
                 return False

@@ -6,7 +6,7 @@ Each table is by the name of a module, and its functions are given that module.
 from collections.abc import Callable
 from typing import Any
 
-from . import bokeh, matplotlib, matplotlib_after_show, numpy, pandas, pillow, plotly, seaborn, sklearn, tqdm
+from . import bokeh, matplotlib, matplotlib_after_show, numpy, pandas, pillow, plotly, pytest, seaborn, sklearn, tqdm
 
 _Table = dict[str, Callable[[Any], None]]
 
@@ -20,6 +20,7 @@ PATCHES: _Table = {
     "pandas": pandas.show_all_columns,
     "PIL.Image": pillow.patch_image,
     "plotly.io._renderers": plotly.replace_renderers,
+    "pytest": pytest.patch_main,
     "tqdm.autonotebook": tqdm.use_plain_bars,
     "tqdm.notebook": tqdm.patch_notebook,
 }

@@ -1,5 +1,6 @@
 """The standard library's listings of a folder, which would take the cell's own file for one of the user's."""
 
+import contextlib
 import functools
 import glob
 import os
@@ -32,6 +33,20 @@ class _Entries:
 
 def hide(name: str) -> None:
     _names[:] = [name, name.encode()]
+
+
+def is_hidden(name: str) -> bool:
+    return name in _names
+
+
+@contextlib.contextmanager
+def unhidden() -> Iterator[None]:
+    names = list(_names)
+    _names.clear()
+    try:
+        yield
+    finally:
+        _names[:] = names
 
 
 def patch() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import functools
+import io
 import os
 import sys
 import tempfile
@@ -18,6 +19,15 @@ def forget_temporary_names() -> None:
     """Every fork of a template would draw the same ones."""
     tempfile._name_sequence = None  # type: ignore[attr-defined]
     tempfile.tempdir = None
+
+
+def open_stdin() -> Any:
+    """As Python does at its start."""
+    raw = io.FileIO(0, closefd=False)
+    raw.name = "<stdin>"
+    file: Any = io.TextIOWrapper(io.BufferedReader(raw), "utf-8", "surrogateescape", newline="\n")
+    file.mode = "r"
+    return file
 
 
 def set_cpu_count(cpus: int) -> None:
