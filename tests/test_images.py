@@ -23,7 +23,7 @@ def cache(box, tmp_path):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("name", ["slim", "standard"])
+@pytest.mark.parametrize("name", ["slim", "standard", "full"])
 def test_the_shipped_locks_are_current_and_name_no_host(name):
     text = (ROOT / f"sandbox_images/{name}.linux-64.lock").read_text()
     lock = json.loads(text)
@@ -79,6 +79,17 @@ def test_a_users_spec_adds_conda_and_pip_packages(cache, tmp_path, runtime):
     spec.write_bytes(b'\xef\xbb\xbfExtends = "Slim"\r\n\r\nconda = ["ripgrep"]\r\npip = ["tabulate==0.9.0"]\r\n')
     with kernelexec.Interpreter(image=spec, cache_dir=cache, runtime=runtime) as box:
         assert box.run("import tabulate; print(tabulate.__version__)\n!echo found | rg fo").output == "0.9.0\nfound\n"
+
+
+def test_the_standard_image_is_a_download_of_at_most_850_mb():
+    assert sum(package["size"] for package in read_lock(load_spec("standard"))) <= 850e6
+
+
+def test_a_build_writes_the_lock(cache, tmp_path):
+    (spec := tmp_path / "mine.toml").write_text('extends = "slim"\nconda = ["ripgrep"]')
+    assert cli("image", "build", spec, "--cache-dir", cache).returncode == 0
+    assert "ripgrep" in {package["name"] for package in read_lock(load_spec(str(spec)))}
+    assert "current" in cli("image", "list", "--cache-dir", cache).stdout
 
 
 def test_locking_keeps_the_bases_versions(tmp_path):

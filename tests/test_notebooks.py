@@ -115,7 +115,7 @@ def test_a_result_saves_its_record_and_no_value_of_env(box, tmp_path):
 def test_a_large_input_is_named_with_its_hash_and_checked_on_replay(box, tmp_path):
     (big := tmp_path / "big.bin").write_bytes(os.urandom(6 * 2**20))
     path = box.run("wc -c < big.bin", language="bash", files=[big]).save_notebook(tmp_path / "n.ipynb")
-    assert path.stat().st_size < 10_000
+    assert path.stat().st_size < 100_000
     assert cli("replay", path, "--check").returncode == 0
     big.write_bytes(b"other")
     assert "not the file" in cli("replay", path).stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from kernelexec.common.sizes import size_text
 from kernelexec.config import Settings, load_settings
 from kernelexec.errors import InputError
 from kernelexec.images import store
-from kernelexec.images.lock import write_lock
+from kernelexec.images.lock import read_lock, write_lock
 from kernelexec.images.spec import load_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
     summaries = {
-        "build": "build an image now, instead of on first use",
+        "build": "build an image now, instead of on first use, and write its lock",
         "list": "list the built images",
         "prune": "remove downloads, and images whose spec has changed or gone",
         "lock": "solve a spec, and write its lock beside it",
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, summary in summaries.items():
         action = actions.add_parser(name, help=summary, description=summary)
         if name in ("build", "lock"):
-            action.add_argument("image", nargs="?", metavar="IMAGE", help="standard, slim, or a spec's path")
+            action.add_argument("image", nargs="?", metavar="IMAGE", help="standard, slim, full, or a spec's path")
         if name == "prune":
             action.add_argument("--all", action="store_true", help="remove every image that is not in use")
         options.add_settings(action, only=("cache_dir", "conda_mirror", "runtime"))
@@ -54,7 +55,13 @@ def _list(settings: Settings) -> None:
         print(f"No image is built in {settings.cache_dir}.")
 
 
-def _build(given: dict[str, Any]) -> None:
+def _build(given: dict[str, Any], settings: Settings) -> None:
+    spec = load_spec(settings.image)
+    if not spec.is_built_in and read_lock(spec) is None:
+        try:
+            _lock(settings)
+        except OSError as error:  # The image is still worth having.
+            print(f"Cannot write the lock beside {spec.path}: {error.strerror}.", file=sys.stderr)
     with Interpreter(**given, spares=0) as box:
         result = box.run("pass", language="python").raise_for_status()
     print(f"{result.environment['image']} is ready.")
@@ -79,7 +86,7 @@ def main(arguments: argparse.Namespace) -> int:
     given = options.given_settings(arguments)
     settings = load_settings(**given)
     if arguments.action == "build":
-        _build(given)
+        _build(given, settings)
     elif arguments.action == "lock":
         _lock(settings)
     elif arguments.action == "list":

@@ -27,13 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="prefix",
         help="install in this Python environment",
     )
-    options.add_settings(parser)
+    options.add_settings(parser, workdir={"nargs": "?", "const": "."})
 
 
 def _as_variables(given: dict[str, Any]) -> dict[str, str]:
     """The settings that were given as flags, as a kernelspec stores them."""
     values = load_settings(**given).model_dump(mode="json", include=set(given))
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
+    if given.get("workdir") == ".":  # Which stays relative, to mean the folder that each kernel starts in.
+        texts["workdir"] = "."
     if "config" in given:
         texts["config"] = os.path.abspath(given["config"])
     # Jupyter expands $NAME in these values, and $$ is how it spells a plain $.

@@ -48,7 +48,10 @@ def _dispatch(words: list[str]) -> int:
             module = importlib.import_module(f"kernelexec.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             logs.add_argument(command, default="info" if name == "serve" else "warning")
-    arguments = parser.parse_args(words)
+    # argparse would share what follows `--` out among the other arguments.
+    end = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)
+    arguments = parser.parse_args(words[:end])
+    arguments.after_dashes = words[end + 1 :]
     logs.start(arguments.log_level)
     code: int = module.main(arguments)
     sys.stdout.flush()

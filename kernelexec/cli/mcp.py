@@ -15,6 +15,7 @@ from kernelexec.api.session import AsyncSession
 from kernelexec.cli import options
 from kernelexec.common.names import by_importance
 from kernelexec.common.text import listed
+from kernelexec.notebooks.saving import unsaved
 from kernelexec.result import Result
 
 _PATHS_SHOWN = 20
@@ -39,15 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _FolderOutlet:
     """Over stdio the user is on this machine, so files are saved in a folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, workdir: Path | None) -> None:
         self._folder = folder
+        self._workdir = workdir
 
     async def hand_over_notebook(self, session_id: str, session: AsyncSession) -> str:
         return f"Saved {await session.save_notebook(self._folder / f'session-{secrets.token_hex(4)}.ipynb')}"
 
     async def hand_over_files(self, result: Result, context: object) -> str | None:
+        paths = {file.name: f"{self._workdir}/{file.name}" for file in result.attachments}
         try:
-            paths = {file.name: str(file.save(self._folder)) for file in result.attachments}
+            paths |= {file.name: str(file.save(self._folder)) for file in unsaved(result, self._workdir)}
         except OSError as error:
             return f"[The files could not be saved for the user: {error}]"
         names = by_importance({file.name: len(file.data) for file in result.attachments})
@@ -67,7 +70,7 @@ async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
     tools = McpTools(
         box,
         sessions,
-        _FolderOutlet(folder),
+        _FolderOutlet(folder, options.local_workdir(arguments)),
         {},
         files=options.given_files(arguments),
         tools=options.given_tools(arguments),

@@ -7,16 +7,19 @@ import contextlib
 import os
 import pkgutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
 from kernelexec.api.blocking import Interpreter
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.common.reading import read_text
-from kernelexec.config import Settings
+from kernelexec.config import Settings, load_settings
 from kernelexec.config.scope import Layer
 from kernelexec.config.settings import SCOPES, without_none
 from kernelexec.errors import InputError
+
+_PATHS_SHOWN = 20
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -26,14 +29,17 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
-def add_settings(parser: argparse.ArgumentParser, only: tuple[str, ...] = ()) -> None:
+def add_settings(parser: argparse.ArgumentParser, only: tuple[str, ...] = (), **extra: dict[str, Any]) -> None:
+    """`extra` has further keywords of `add_argument`, by a setting's name."""
     group = parser.add_argument_group(
         "settings", "Each is also read from KERNELEXEC_<NAME>, and from the --config file."
     )
     group.add_argument("--config", metavar="FILE", help="a TOML file of settings")
     for name in only or SCOPES:
         flags, options = _flag_for(name)
-        group.add_argument(*flags, dest=name, help=Settings.model_fields[name].description, **options)
+        group.add_argument(
+            *flags, dest=name, help=Settings.model_fields[name].description, **options, **extra.get(name, {})
+        )
     if not only:
         group.add_argument("-r", "--requirements", metavar="FILE", type=Path, help="a file of extra pip requirements")
 
@@ -60,6 +66,11 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     if getattr(arguments, "requirements", None):
         given["packages"] = [*given.get("packages", ()), read_text(arguments.requirements)]
     return {name: dict(value) if _is_table(name) else value for name, value in given.items()}
+
+
+def local_workdir(arguments: argparse.Namespace) -> Path | None:
+    """A server's workdir does not count, as its files are not on this machine."""
+    return None if arguments.url else load_settings(**given_settings(arguments)).workdir
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +103,13 @@ def check_writable(path: Path, *, is_folder: bool) -> None:
         raise InputError(
             f"Cannot write to {path}: {nearest} is not a writable {'folder' if must_be_folder else 'file'}."
         )
+
+
+def tell_of_saved(paths: Sequence[Path]) -> None:
+    for path in map(str, paths[:_PATHS_SHOWN]):
+        print(f"Saved {path if path.isprintable() else ascii(path)}", file=sys.stderr)
+    if len(paths) > _PATHS_SHOWN:
+        print(f"Saved {len(paths) - _PATHS_SHOWN:,} more in {os.path.commonpath(paths)}", file=sys.stderr)
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from PIL import Image
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.text import plain
 from kernelexec.export.entries import Output
+from kernelexec.notebooks.r_warnings import bare_warnings
 
 _log = logging.getLogger(__name__)
 _CONTEXT_LINES, _MOST_LINES = 3, 2000
@@ -55,6 +56,8 @@ def _lines(outputs: Sequence[Output], exact: bool) -> list[str]:
 
 
 def _text(output: Output, exact: bool) -> str:
+    if _is_stderr(output) and not exact:
+        return bare_warnings(output["text"])
     if output["output_type"] == "stream":
         return str(output["text"])
     if output["output_type"] == "error":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
@@ -10,8 +11,22 @@ from ipykernel.kernelbase import Kernel
 from kernelexec import __version__
 from kernelexec.api.blocking import Interpreter
 from kernelexec.common.languages import LANGUAGES
+from kernelexec.common.telemetry import ignoring
+from kernelexec.config import Settings, load_settings
 from kernelexec.errors import KernelExecError
-from kernelexec.result import Chunk
+from kernelexec.notebooks.kernel_files import KernelFiles
+from kernelexec.notebooks.saving import limits_for_every_file
+from kernelexec.result import Chunk, Result
+
+_log = logging.getLogger("kernelexec.notebooks.kernel")
+_YEAR_SECONDS = 365 * 24 * 3600
+
+
+def _no_deadline(settings: Settings) -> dict[str, Any]:
+    """A person can interrupt, so a cell has only the limit that was asked for."""
+    if "max_timeout" in settings.model_fields_set:
+        return {"timeout": settings.timeout or settings.max_timeout}
+    return {"timeout": settings.timeout or _YEAR_SECONDS, "max_timeout": _YEAR_SECONDS}
 
 
 class ForwardingKernel(Kernel):
@@ -21,9 +36,14 @@ class ForwardingKernel(Kernel):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)  # type: ignore[no-untyped-call]
-        self._box = Interpreter(spares=0)
-        self._session = self._box.session()
-        language = LANGUAGES[self._box.offer().settings.language]
+        settings = load_settings()
+        self._box = Interpreter(spares=0, **_no_deadline(settings), **limits_for_every_file(settings))
+        assert self.session
+        connection = self.parent.connection_file.encode() + self.session.key  # type: ignore[union-attr]
+        self._files = None if settings.workdir else KernelFiles(connection)
+        self._session = self._box.session(files=self._files.from_before_restart if self._files else None)
+        self._has_run = False
+        language = LANGUAGES[settings.language]
         self.language_info = {**language.notebook.language_info, "version": ""}
 
     def _publish(self, chunk: Chunk) -> None:
@@ -33,6 +53,27 @@ class ForwardingKernel(Kernel):
             content["execution_count"] = self.execution_count
         self.send_response(self.iopub_socket, content.pop("output_type", "stream"), content)  # type: ignore[no-untyped-call]
 
+    def _run(self, code: str, *, silent: bool) -> Result:
+        self._has_run = True
+        closing: list[Chunk] = []  # The error and what follows it, which wait for the result.
+
+        def hear(chunk: Chunk) -> None:
+            if closing or chunk.kind == "error":
+                closing.append(chunk)
+            else:
+                self._publish(chunk)
+
+        result = self._session.run(code, on_output=None if silent else hear)
+        if self._files:
+            hint = self._files.hint_for(result)
+            if hint and closing and closing[0].output:
+                closing[0].output["traceback"].append(f"[{hint}]")
+            notice = self._files.save(self._session, result)
+            closing += [Chunk(f"[{notice}]\n", "notice")] if notice else []
+        for chunk in closing:
+            self._publish(chunk)
+        return result
+
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         reply = {
             "status": "ok",
@@ -41,7 +82,7 @@ class ForwardingKernel(Kernel):
             "user_expressions": {},
         }
         try:
-            error = self._session.run(code, on_output=None if silent else self._publish).error
+            error = self._run(code, silent=silent).error
             if error is None:
                 return reply
             failure = {"ename": error.name, "evalue": error.message, "traceback": error.traceback.split("\n")}
@@ -61,7 +102,15 @@ class ForwardingKernel(Kernel):
         }
         return nothing | self._session.complete(code, cursor_pos)
 
+    async def do_inspect(self, code: str, cursor_pos: int, *_: Any, **__: Any) -> dict[str, Any]:
+        text = self._session.inspect(code, cursor_pos)
+        return {"status": "ok", "found": bool(text), "data": {"text/plain": text} if text else {}, "metadata": {}}
+
     async def do_shutdown(self, restart: bool) -> dict[str, Any]:
+        with ignoring((KernelExecError, OSError), _log, "saving a kernel's last files"):
+            if self._files and self._has_run:
+                self._files.end(self._session, restart=restart)
+        self._session.close()
         self._box.close()
         return {"status": "ok", "restart": restart}
 

@@ -99,7 +99,7 @@ def steps(notebook: Any, language: str) -> list[Step]:
             cell_language, code = _without_magic(code, language)
         is_code = cell.cell_type == "code" and code.strip() and role != "magics"
         is_skipped = "skip-execution" in cell.metadata.get("tags", ())
-        if role in ("reset", "named-inputs") or (is_code and not is_skipped):
+        if role in ("reset", "named-inputs", "install") or (is_code and not is_skipped):
             found.append(Step(number, cell, cell_language, code, role))
     return found
 
@@ -109,28 +109,53 @@ def _without_magic(code: str, default_language: str) -> tuple[str, str]:
         magic = language.notebook.magic
         if magic and code.startswith(magic):
             return language.name, code.removeprefix(magic)
+        if magic and code.startswith(f"{magic.strip()} "):
+            flags, _, body = code.removeprefix(magic.strip()).partition("\n")
+            if flags.strip():
+                raise NotebookError(f"This notebook's {magic.strip()} takes no flags, such as {flags.strip()!r:.100}.")
+            return language.name, body
     return default_language, code
 
 
-def named_inputs(notebook: Any, folder: Path, given: set[str]) -> dict[str, Path]:
-    """The inputs that were too large to embed. Only a file with the recorded hash is taken from `folder`."""
+def _recorded_inputs(notebook: Any) -> list[tuple[str, str, bool]]:
+    """Each one's name, its hash, and whether it is embedded."""
     try:
         inputs = own_metadata(notebook).get("inputs", ())
-        digests = {check_name(entry["name"]): entry["sha256"] for entry in inputs if not entry["embedded"]}
+        return [(check_name(entry["name"]), entry["sha256"], entry["embedded"]) for entry in inputs]
     except (TypeError, KeyError):
         raise NotebookError(
             "The notebook's record of its input files (metadata.kernelexec.inputs) is broken."
         ) from None
+
+
+def named_inputs(notebook: Any, folder: Path, given: set[str]) -> dict[str, Path]:
+    """The inputs that were too large to embed. Only a file with the recorded hash is taken from `folder`."""
+    digests = {name: digest for name, digest, is_embedded in _recorded_inputs(notebook) if not is_embedded}
     return {name: _checked_input(folder, name, digest) for name, digest in digests.items() if name not in given}
+
+
+def check_inputs_overwrite_nothing(notebook: Any, workdir: Path, given: set[str]) -> None:
+    """A file in `given` takes the place of an input that is not embedded."""
+    inputs = [entry for entry in _recorded_inputs(notebook) if entry[2] or entry[0] not in given]
+    recorded = {(name, str(digest)) for name, digest, _ in inputs}
+    for name, _, _ in inputs:
+        path = workdir / name
+        if path.is_file() and (name, _digest_of(path)) not in recorded:
+            raise NotebookError(
+                f"{path} is not the input file that the notebook holds, and would be overwritten by it. "
+                "Move it away, or replay without --workdir."
+            )
+
+
+def _digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _checked_input(folder: Path, name: str, digest: str) -> Path:
     path = folder / name
     if not path.is_file():
         raise NotebookError(f"The notebook needs the file {name!r}. Put it beside the notebook, or use --file.")
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-            raise NotebookError(
-                f"{path} is not the file that the notebook was made with. To use it anyway, use --file."
-            )
+    if _digest_of(path) != digest:
+        raise NotebookError(f"{path} is not the file that the notebook was made with. To use it anyway, use --file.")
     return path

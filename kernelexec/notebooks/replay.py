@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelexec.api.blocking import Session
+from kernelexec.errors import NotebookError
+from kernelexec.execution.source import keywords_of
 from kernelexec.export.code_cells import fill_in_run
 from kernelexec.export.entries import Output
 from kernelexec.export.redaction import Redactor
@@ -28,7 +30,9 @@ class Replay:
         *,
         check: bool,
         allow_errors: bool,
+        after_cell: Callable[[Step, Result], None],
     ) -> None:
+        self._after_cell = after_cell
         self.has_failed = False
         self._steps = steps
         self._named_files = named_files
@@ -48,6 +52,9 @@ class Replay:
         for position, step in enumerate(self._steps, 1):
             if step.role == "reset":
                 self._reset(session)
+            elif step.role == "install":
+                added = own_metadata(step.cell)
+                session.install(added.get("packages"), r_packages=added.get("r_packages"))
             elif step.role == "named-inputs":
                 names = own_metadata(step.cell).get("files", ())
                 session.upload({name: path for name, path in self._named_files.items() if name in names})
@@ -69,6 +76,7 @@ class Replay:
         if result.status != Status.OK and not (self._allow_errors or self._was_expected(step, result)):
             self.has_failed = True
             self._say(f"Cell {step.number} failed:\n{result.output[-_FAILURE_CHARACTERS:].rstrip()}")
+        self._after_cell(step, result)
 
     def _run_cell(self, session: Session, step: Step) -> Result:
         latest_by_id: dict[str, Any] = {}
@@ -77,12 +85,20 @@ class Replay:
             if chunk.output and "transient" in chunk.output:
                 latest_by_id[chunk.output["transient"]["display_id"]] = chunk.output["data"]
 
-        result = session.run(step.code, language=step.language, on_output=follow_updates)
+        result = session.run(step.code, language=step.language, on_output=follow_updates, **self._invocation(step))
         if not step.role:
             fill_in_run(step.cell, cell_record(result), next(self._execution_counts), Redactor(result.secrets))
             if step.number not in self._run_by_us:  # An export keeps each display as its own cell left it.
                 self._update_earlier_displays(step, latest_by_id)
         return result
+
+    def _invocation(self, step: Step) -> dict[str, Any]:
+        recorded = own_metadata(step.cell).get("invocation", {})
+        if not isinstance(recorded, dict):
+            raise NotebookError(f"The record of cell {step.number}'s stdin and arguments is broken.")
+        if recorded.get("lacks_stdin"):
+            self._say(f"Cell {step.number} was given standard input that the notebook does not hold.")
+        return keywords_of(recorded)
 
     def _update_earlier_displays(self, step: Step, latest_by_id: dict[str, Any]) -> None:
         """Jupyter lets a cell update the displays of earlier ones."""
