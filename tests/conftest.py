@@ -15,6 +15,10 @@ for name in [name for name in os.environ if name.startswith("KERNELEXEC_") and n
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-image", action="store_true", help="also build and test the largest image")
+
+
 def pytest_collection_modifyitems(config, items):
     def is_repetition(item):
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
