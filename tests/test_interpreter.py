@@ -184,3 +184,15 @@ def test_a_cell_that_a_reset_ends_tells_of_the_lost_state(box):
             on_output=lambda text: text == "go\n" and session.reset(),
         )
         assert (result.state_lost, session.run("1").output) == (True, "1\n")
+
+
+def test_a_folder_may_have_links_inside_itself_and_no_others(box, tmp_path):
+    (folder := tmp_path / "data/v2").mkdir(parents=True)
+    (folder / "a.csv").write_text("1")
+    for name, target in {"latest": "v2", "b.csv": folder / "a.csv", "v2/up": ".."}.items():
+        (folder.parent / name).symlink_to(target)
+    with box.session(files=[folder.parent]) as session:
+        assert session.list_files() == {"data/b.csv": 1, "data/latest/a.csv": 1, "data/v2/a.csv": 1}
+    (folder / "out").symlink_to(tmp_path)
+    with pytest.raises(kernelexec.InputError, match="leads out of"):
+        box.run("", files=[folder.parent])

@@ -16,6 +16,7 @@ FILES = [
     "test_isolation.py",
     "test_limits.py",
     "test_sessions.py",
+    "test_workdir.py",
     "test_mounts_and_packages.py",
 ]
 

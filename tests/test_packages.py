@@ -7,9 +7,10 @@ import secrets
 import zipfile
 
 import pytest
-from support import web_server
+from support import serving, web_server
 
 import kernelexec
+from kernelexec.agents import CodeTool
 
 
 def wheel(name):
@@ -102,7 +103,74 @@ def test_options_urls_and_paths_are_refused(box, line):
         box.run("", packages=[line])
 
 
-def test_r_packages_are_sent_to_an_image_spec(box):
-    with pytest.raises(kernelexec.PackageError, match="image spec"):
+def test_r_packages_have_a_setting_of_their_own(box):
+    with pytest.raises(kernelexec.PackageError, match="r_packages="):
         box.run("", language="r", packages=["r-forecast"])
-    assert "image spec" in box.run("library(forecast)", language="r").output
+    with pytest.raises(kernelexec.PackageError, match="Cannot install the R packages nosuchpackage"):
+        box.run("", r_packages=["nosuchpackage"])
+    with pytest.raises(kernelexec.InputError, match="Channels, URLs"):
+        box.run("", r_packages=["bioconda::r-zoo"])
+    assert box.run("", r_packages=["ggplot2"]).environment["r_packages"] == []
+
+
+def test_an_install_never_swaps_a_library_that_is_loaded(box):
+    code = "import dateutil; print(dateutil.__version__)"
+    with box.session() as session:
+        before = session.run(f"x = 1; {code}").stdout
+        with pytest.raises(kernelexec.PackageError, match=r"has loaded dateutil.*reset"):
+            session.install(["python-dateutil==2.8.2"])
+        assert session.run(f"x; {code}").stdout == before
+        session.reset()
+        session.install("python-dateutil==2.8.2")
+        assert session.run(code).stdout == "2.8.2\n"
+    with box.session() as session:
+        session.install(["python-dateutil==2.8.2"])
+        assert session.run(f"import pandas; {code}").stdout == "2.8.2\n"
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "keyword"),
+    [
+        ("python", "import nope", " packages="),
+        ("python", "%pip install -q nope", " packages="),
+        ("bash", "pip install -q nope || true", " packages="),
+        ("r", "library(nope)", "r_packages="),
+        ("r", "install.packages('nope')", "r_packages="),
+    ],
+)
+def test_a_missing_package_tells_the_model_what_it_can_do(box, language, code, keyword):
+    assert keyword in box.run(code, language=language).output.splitlines()[-1]
+    assert "`packages` argument" in box.run(code, language=language, allow_packages=["*"]).output.splitlines()[-1]
+
+
+def test_a_model_can_add_only_what_the_operator_allows(box):
+    allowed = {"allow_packages": ["SQLparse", "r-zoo"]}
+    assert "packages" not in CodeTool(box).definition()["input_schema"]["properties"]
+    assert CodeTool(box).run({"code": "1", "packages": ["sqlparse"]}).is_error
+    with box.session(**allowed) as session:
+        for tool in (CodeTool(box, **allowed), CodeTool(session)):
+            assert "packages" in tool.definition("openai")["parameters"]["required"]
+            code = "import sqlparse; sqlparse.__version__"
+            assert tool.run({"code": code, "packages": ["sqlparse==0.5.1"]}).texts == ["'0.5.1'\n"]
+            assert tool.run({"code": "cat(class(zoo::zoo()))", "language": "r", "packages": ["zoo"]}).texts == ["zoo"]
+            for wanted, says in (("humanize", "not allowed"), ("sqlparse==99", "No solution"), ("-e .", "Options")):
+                answer = tool.run({"code": "1", "packages": [wanted]})
+                assert (answer.is_error, says in answer.texts[0], answer.result) == (True, True, None)
+
+
+def test_a_servers_sessions_install_only_what_it_allows():
+    with serving("--allow-package", "r-zoo", token="t") as server, kernelexec.connect(server.url, token="t") as remote:
+        session = remote.session(language="r")
+        with pytest.raises(kernelexec.KernelExecError, match="does not allow the package zoo"):
+            session.install(["zoo"])
+        assert session.install(r_packages=["zoo"])["r_packages"][0].startswith("zoo==")
+        assert session.run("cat(class(zoo::zoo()))").output == "zoo"
+        assert (
+            CodeTool(remote).run({"code": "library(zoo)", "language": "r", "packages": ["zoo"]}).result.status == "ok"
+        )
+
+
+def test_an_r_package_brings_the_libraries_and_data_that_it_needs(box):
+    code = "point <- sf::st_sfc(sf::st_point(c(1, 0)), crs = 4326); cat(round(sf::st_coordinates(sf::st_transform(point, 3857))))"
+    assert box.run(code, language="r", r_packages=["sf"]).output == "111319 0"
+    assert "WGS84" in box.run("projinfo EPSG:4326", language="bash", r_packages=["sf"]).stdout

@@ -48,6 +48,9 @@ def story():
             assert eventually(lambda: len(nodes_used(box)) == 2, 90), "a node that joins is used"
             sessions = {node_of(session.run("x = 7")): session for session in (box.session(), box.session())}
             kept, (lost,) = sessions.pop(head), sessions.values()
+            assert kept.run("import sys; input(), sys.argv[1]", stdin="a", args=["b"]).output == "('a', 'b')\n"
+            assert kept.notebook()["metadata"]["kernelexec"]["image_record"]["name"] == "standard"
+            assert kept.install() == {"packages": [], "r_packages": []}
             kept.upload({"a": b"1"})
             assert kept.run("echo 'echo ran' > p; chmod +x p", language="bash").attachments[0].executable
             assert (kept.download("a"), {node_of(lost.run("x")) for _ in range(4)} & {head}) == (b"1", set())

@@ -44,3 +44,26 @@ def test_another_version_of_a_preloaded_library_takes_effect(box):
 def test_a_failed_install_gives_the_resolvers_reason(box):
     with pytest.raises(kernelexec.PackageError, match=r"(?s)No solution.*tabulate==99"):
         box.run("", packages=["tabulate==99"])
+
+
+def test_r_packages_are_there_read_only_and_only_when_asked_for(local_box):
+    code = "library(tseries, quietly = TRUE); cat(class(adf.test(lh)), file.access(find.package('zoo'), 2))"
+    result = local_box.run(code, language="r", r_packages="# series\r\nTSeries\r\n")
+    assert result.stdout == "htest -1", result.output
+    assert {"tseries", "zoo"} <= {pin.partition("==")[0] for pin in result.environment["r_packages"]}
+    assert "r_packages=" in local_box.run("library(zoo)", language="r").output
+
+
+def test_a_session_gains_packages_and_keeps_its_state(local_box):
+    with local_box.session(packages=["humanize==4.11.0"]) as session, local_box.session() as neighbour:
+        session.run("import humanize; x = 1\ntry: import sqlparse\nexcept ImportError: pass")
+        session.run("x <- 2", language="r")
+        session.run("x=3", language="bash")
+        added = session.install(["sqlparse==0.5.1"], r_packages=["zoo"])
+        assert added["packages"] == ["humanize==4.11.0", "sqlparse==0.5.1"]
+        code = "import sqlparse, os; print(x, sqlparse.__version__, os.access(sqlparse.__file__, os.W_OK), humanize.apnumber(2))"
+        assert session.run(code).output == "1 0.5.1 False two\n"
+        assert session.run("cat(x, zoo::rollmean(1:3, 3))", language="r").output == "2 2"
+        result = session.run("echo $x; sqlformat --version; Rscript -e 'cat(class(zoo::zoo()))'", language="bash")
+        assert (result.output, result.environment["r_packages"]) == ("3\n0.5.1\nzoo", added["r_packages"])
+        assert neighbour.run("ls -A /opt/packages", language="bash").output == ""
