@@ -47,4 +47,4 @@ def test_the_full_image_has_maps_video_and_compilers(box, language, request):
         pytest.skip("needs --full-image, which .ci/run passes")
     code, stdout = FULL_IMAGE_TASKS[language]
     result = box.run(code, language=language, image="full")
-    assert (result.status, result.output) == ("ok", stdout)
+    assert (result.status, result.stdout, result.stderr) == ("ok", stdout, "")
