@@ -70,15 +70,16 @@ unseen <- function(work) {
   hidden <- preloaded$hidden
   own_options <- names(.Options)
   on.exit(hide_namespaces(setdiff(hidden, preloaded$hidden), keep = own_options))
+  reveal_namespace("repr", with_its_loads = FALSE) # Most values need none of them, and they come when asked for.
   work
 }
 
-reveal_namespace <- function(package) {
+reveal_namespace <- function(package, with_its_loads = TRUE) {
   name <- as.character(package)[1L]
   if (!name %in% preloaded$hidden) return()
   preloaded$hidden <- preloaded$hidden[preloaded$hidden != name]
   record <- preloaded$records[[name]]
-  for (other in record$loads) reveal_namespace(other)
+  if (with_its_loads) for (other in record$loads) reveal_namespace(other)
   .Internal(registerNamespace(name, record$namespace))
   for (table in names(record$methods)) list2env(record$methods[[table]], method_table(table))
   unset <- !names(record$options) %in% names(.Options)
