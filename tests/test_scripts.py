@@ -80,7 +80,7 @@ def test_the_command_renders_r_markdown(tmp_path, flags, folder):
     (tmp_path / "it's.RMD").write_bytes(text.encode())
     (tmp_path / "n.txt").write_text("6")
     done = cli("run", "it's.RMD", *flags, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, "WARNING" in done.stderr) == (0, False), done.stderr
     (page,) = (path for path in tmp_path.rglob("*") if path.is_file() and path.name not in ("it's.RMD", "n.txt"))
     assert (page.parent, page.suffix) == (tmp_path / folder, ".html")
     assert all(part in page.read_text() for part in ("[1] 42", "<title>Sum", "data:image/png"))
