@@ -21,9 +21,9 @@ def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
     linux.drop_capabilities()
     if not cgroups:
         os.sched_setaffinity(0, request["affinity"])
-    linux.load_filter(seccomp.program(has_cgroup=bool(cgroups)))
-    if request["has_workdir"]:
+    if request["has_workdir"]:  # First, as the other filter may refuse what compiling this one needs.
         linux.load_filter(seccomp.workdir_program())
+    linux.load_filter(seccomp.program(has_cgroup=bool(cgroups)))
 
 
 def be_first_oom_victim() -> None:
