@@ -113,7 +113,10 @@ class Container:
                 return b""
 
     async def limits_hit(self) -> Counter[str]:
-        if self.is_alive and not self._engine.is_gvisor:
+        if self.is_alive and self._engine.is_gvisor:
+            # It has no counters. But if it is being killed, waiting for an answer finds that out.
+            await self._command(_MEMORY_EVENTS)
+        elif self.is_alive:
             memory_events = await self._command(_MEMORY_EVENTS)
             process_events = await self._command(_PROCESS_EVENTS)
             self._limits_hit |= read_counters(memory_events, process_events)

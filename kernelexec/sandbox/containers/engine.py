@@ -34,6 +34,7 @@ ENGINE_ERRORS = (DockerException, OSError)  # Those of requests are OSErrors.
 _log = logging.getLogger(__name__)
 _REQUEST_SECONDS, _PROGRAM_SECONDS = 600, 3600
 _REMOVAL_SECONDS, _REMOVAL_POLL_SECONDS = 10, 0.05
+_EVENT_SECONDS = 3  # A busy engine hears of a kill some time after it.
 _MOST_CONNECTIONS = 32
 _PROGRAM_OPEN_FILES = 1024
 _PODMAN_PROCESSES = 16384  # For all containers together. Each has a cgroup for its own.
@@ -183,7 +184,8 @@ class Engine:
 
     def ran_out_of_memory(self, container: str, since: int) -> bool:
         with ignoring(ENGINE_ERRORS, _log, "reading a container's events"):
-            events = self.api.events(since, time.time() + 1, {"container": container, "event": "oom"}, decode=True)
+            until = time.time() + _EVENT_SECONDS
+            events = self.api.events(since, until, {"container": container, "event": "oom"}, decode=True)
             with contextlib.closing(events):
                 return any(events)
         return False
