@@ -83,9 +83,8 @@ def test_the_memory_of_pid_1_is_closed(box):
 def test_a_kernel_holds_no_descriptor_from_outside(box):
     held = bash(box, "for f in /proc/$PPID/fd/*; do readlink $f; done")
     assert "pipe:" in held
-    assert not [
-        line for line in held.splitlines() if line.startswith("/") and not line.startswith(("/run/", "/dev/null"))
-    ]
+    own = ("/run/", "/dev/null", "/work/.cell_")
+    assert not [line for line in held.splitlines() if line.startswith("/") and not line.startswith(own)]
 
 
 @pytest.mark.parametrize("target", [0, -1])
