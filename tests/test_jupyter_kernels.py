@@ -64,20 +64,21 @@ def test_papermill_runs_sandboxed(tmp_path):
     assert done.cells[-1].outputs[0].text == "7 /work $HOME 5\n"
 
 
-def test_jupyters_interrupt_stops_the_cell_and_keeps_the_state():
-    with run_kernel(kernel_name="kernelexec-python") as client:
+def test_jupyters_interrupt_stops_the_cell_and_keeps_the_state_and_the_files(tmp_path):
+    with run_kernel(kernel_name="kernelexec-python", cwd=tmp_path) as client:
 
         def interrupt(message):
-            if message["msg_type"] == "stream":
+            if message["content"].get("text") == "go\n":
                 client.parent.interrupt_kernel()
 
         reply = client.execute_interactive(
-            "x = 1; print('go'); import time; time.sleep(60)",
+            "x = 1; open('so-far', 'w').write('1'); print('go'); import time; time.sleep(60)",
             output_hook=interrupt,
             timeout=30,
             stop_on_error=False,
         )
         assert reply["content"]["ename"] == "KeyboardInterrupt"
+        assert (tmp_path / "kernelexec-output/so-far").read_text() == "1"
         assert client.execute_interactive("assert x == 1", timeout=30)["content"]["status"] == "ok"
 
 

@@ -46,6 +46,13 @@ def test_replay_saves_the_workspace_as_it_is_at_the_end(tmp_path):
     assert saved == {"map": "22", "new": "a\n", "open": "unclosed"}
 
 
+def test_replay_saves_no_input_that_is_unchanged(box, tmp_path):
+    result = box.run("open('changed', 'a').write('+')", files={"changed": "a", "embedded": "b"})
+    (tmp_path / "given").touch()
+    assert cli("replay", result.save_notebook(tmp_path / "n.ipynb"), "-f", "given", cwd=tmp_path).returncode == 0
+    assert {path.name: path.read_text() for path in tmp_path.glob("kernelexec-output/*")} == {"changed": "a+"}
+
+
 def test_replay_never_overwrites_a_newer_input_in_the_workdir(box, tmp_path):
     path = box.run("print(open('s.csv').read())", files={"s.csv": "1"}).save_notebook(tmp_path / "n.ipynb")
     (tmp_path / "s.csv").write_text("edited")

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import logging
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kernelexec.api.blocking import Session
 from kernelexec.cli import options
-from kernelexec.common.telemetry import ignoring
 from kernelexec.common.text import plain
 from kernelexec.config import load_settings
-from kernelexec.errors import ClosedError, InputError
+from kernelexec.errors import InputError, KernelExecError
 from kernelexec.export.notebook import write_notebook
 from kernelexec.images.record import spec_from
 from kernelexec.images.spec import package_name
@@ -21,8 +21,6 @@ from kernelexec.notebooks import reading
 from kernelexec.notebooks.replay import Replay
 from kernelexec.notebooks.saving import DEFAULT_FOLDER, FileSaver, limits_for_every_file, may_lack_a_file
 from kernelexec.result import Result
-
-_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,23 +88,42 @@ def _described(environment: Mapping[str, Any]) -> str:
     return f"{environment.get('image')}{details}"[:300]
 
 
+@contextlib.contextmanager
+def _telling_of_failure() -> Iterator[None]:
+    """The executed notebook is still worth having."""
+    try:
+        yield
+    except (OSError, KernelExecError) as error:
+        _say(f"The cells' files could not all be saved: {error}. --files-out chooses another folder.")
+
+
 class _Follower:
     """Saves each cell's files, and tells the user what differs from when the notebook was made."""
 
     def __init__(self, recorded: dict[str, Any], folder: Path | None, workdir: Path | None) -> None:
-        self.saver = FileSaver(folder, workdir=workdir) if folder else None
+        self._saver = FileSaver(folder, workdir=workdir) if folder else None
         self.may_lack_a_file = False
         self._recorded = recorded
         self._sees_folder = workdir is not None
         self._is_first = True
+        self._inputs: set[str] = set()  # The files that the export's own cells have written.
 
     def __call__(self, step: reading.Step, result: Result) -> None:
         if self._is_first:
             self._is_first = False
             self._compare_images(result)
-        if self.saver and not step.role:
-            self.saver.save(result)
+        if step.role:
+            self._inputs.update(attachment.name for attachment in result.attachments)
+        elif self._saver:
+            with _telling_of_failure():
+                self._saver.save(result)
         self.may_lack_a_file |= not self._sees_folder and may_lack_a_file(result)
+
+    def end(self, session: Session) -> None:
+        if self._saver:
+            with _telling_of_failure():
+                self._saver.save_at_end(session, self._inputs.union(session.aio.uploaded))
+            options.tell_of_saved(list(self._saver.copies.values()))
 
     def _compare_images(self, result: Result) -> None:
         record = self._recorded.get("image_record")
@@ -152,14 +169,10 @@ def main(arguments: argparse.Namespace) -> int:
         with box.session(files=files, **limits_for_every_file(settings)) as session:
             try:
                 replay.run(session)
-                if follower.saver:
-                    with ignoring(ClosedError, _log, "saving the last files of a session that is lost"):
-                        follower.saver.save_at_end(session)
             finally:  # After Ctrl-C too, with what has run.
-                if follower.saver:
-                    options.tell_of_saved(list(follower.saver.copies.values()))
                 if out:
                     _say(f"Wrote {write_notebook(notebook, out)}")
+                follower.end(session)
     if replay.has_failed and follower.may_lack_a_file:
         _say("The notebook's folder is not visible to its cells. If one needs a file there, pass --workdir or --file.")
 

@@ -63,16 +63,24 @@ class ForwardingKernel(Kernel):
             else:
                 self._publish(chunk)
 
-        result = self._session.run(code, on_output=None if silent else hear)
+        try:
+            result = self._session.run(code, on_output=None if silent else hear)
+        except KeyboardInterrupt:
+            self._save_files(None)
+            raise
         if self._files:
             hint = self._files.hint_for(result)
             if hint and closing and closing[0].output:
                 closing[0].output["traceback"].append(f"[{hint}]")
-            notice = self._files.save(self._session, result)
-            closing += [Chunk(f"[{notice}]\n", "notice")] if notice else []
         for chunk in closing:
             self._publish(chunk)
+        self._save_files(result)
         return result
+
+    def _save_files(self, result: Result | None) -> None:
+        notice = self._files.save(self._session, result) if self._files else None
+        if notice:
+            self._publish(Chunk(f"[{notice}]\n", "notice"))
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         reply = {

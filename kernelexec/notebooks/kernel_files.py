@@ -31,14 +31,19 @@ class KernelFiles:
         self._saver = FileSaver(DEFAULT_FOLDER.absolute(), self.from_before_restart)
         self._has_hinted = False
 
-    def save(self, session: Session, result: Result) -> str | None:
-        """Return what the user is to be told."""
+    def save(self, session: Session, result: Result | None) -> str | None:
+        """Return what the user is to be told. A cell that was interrupted has no `result`."""
+        earlier = set(self._saver.copies.values())
         try:
-            new_paths = [repr(os.path.relpath(path)) for path in self._saver.save(result)]
-            self._saver.follow_deletions(session)
+            if result is None:
+                self._saver.catch_up(session)
+            else:
+                self._saver.save(result)
+                self._saver.follow_deletions(session)
             self._write_record()
         except OSError as error:
             return f"The cell's files could not be saved, and will end with this kernel: {error}"
+        new_paths = [repr(os.path.relpath(path)) for path in self._saver.copies.values() if path not in earlier]
         return f"Saved {listed(new_paths, _PATHS_SHOWN)}" if new_paths else None
 
     def hint_for(self, result: Result) -> str | None:

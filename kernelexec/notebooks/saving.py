@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +48,13 @@ class FileSaver:
         self._in_workspace = set(self.copies)
         self._stamps = {path: _stamp(path) for path in self.copies.values()}
 
-    def save(self, result: Result) -> list[Path]:
-        """Return the paths that are new. What was displayed is in the notebook, and is not saved."""
-        earlier = set(self.copies.values())
-        files = [attachment for attachment in unsaved(result, self._workdir) if attachment.origin != "display"]
-        return [path for path in map(self._save, files) if path not in earlier]
+    def save(self, result: Result) -> None:
+        """What was displayed is in the notebook, and is not saved."""
+        for attachment in unsaved(result, self._workdir):
+            if attachment.origin != "display":
+                self._save(attachment)
 
-    def _save(self, attachment: Attachment) -> Path:
+    def _save(self, attachment: Attachment) -> None:
         earlier = self.copies.get(attachment.name)
         path = attachment.save(self._folder)
         if earlier and earlier != path and self._is_as_saved(earlier):
@@ -63,7 +63,6 @@ class FileSaver:
         self._stamps[path] = _stamp(path)
         if attachment.origin == "workspace":
             self._in_workspace.add(attachment.name)
-        return path
 
     def _is_as_saved(self, path: Path) -> bool:
         return self._stamps[path] == _stamp(path)
@@ -75,20 +74,28 @@ class FileSaver:
             if self._is_as_saved(path):
                 path.unlink()
 
-    def save_at_end(self, session: Session) -> None:
-        """Have open files written out, and take in what no result has shown, such as a write to a memory map."""
-        changed = session.finish()
+    def catch_up(self, session: Session, inputs: Collection[str] = ()) -> None:
+        """Take in what no result has shown: the files of an interrupted cell, or a write to a memory map.
+
+        `inputs` are the files that the session was given. They are saved only once they are known to have changed.
+        """
         if self._workdir:
             return
         self.follow_deletions(session)
-        for name in sorted(self._in_workspace.union(changed)):
-            data = session.download(name)
+        for name in session.list_files():
             copy = self.copies.get(name)
-            if copy and self._is_as_saved(copy):
-                if copy.read_bytes() != data:
-                    self._save(Attachment(name, "", data, executable=os.access(copy, os.X_OK)))
-            elif name in changed:
-                self._save(Attachment(name, "", data))
+            if "__pycache__/" in name or (copy is None and name in inputs):
+                continue
+            if copy and not self._is_as_saved(copy):
+                continue
+            data = session.download(name)
+            if copy is None or copy.read_bytes() != data:
+                self._save(Attachment(name, "", data, executable=bool(copy and os.access(copy, os.X_OK))))
+
+    def save_at_end(self, session: Session, inputs: Collection[str] = ()) -> None:
+        """Open files are written out first."""
+        changed = session.finish()
+        self.catch_up(session, set(inputs) - set(changed))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
