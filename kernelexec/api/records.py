@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from kernelexec.backends.protocol import Backend
@@ -24,9 +25,10 @@ def known_image_record(image_id: str) -> dict[str, Any] | None:
 
 async def complete_result(result: Result, source: Source, backend: Backend) -> None:
     result.code = source.code
-    result.invocation = source.invocation
-    if len(source.stdin) > _LARGEST_RECORDED_STDIN:
-        result.invocation = without_stdin(result.invocation)
+    if len(source.stdin) <= _LARGEST_RECORDED_STDIN:
+        result.invocation = source.invocation
+    else:  # One byte stands for it, as encoding it all would hold up the core loop for nothing.
+        result.invocation = without_stdin(replace(source, stdin=source.stdin[:1]).invocation)
     image_id = result.environment["image"]
     if not _image_records.get(image_id):
         with ignoring(KernelExecError, _log, "asking for an image's record"):  # Not worth the result.
