@@ -36,10 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
 
 
-def _path_of(word: str) -> Path:
-    return Path("/dev/stdin" if word == "-" else word)
-
-
 def _read_stdin(arguments: argparse.Namespace) -> bytes | None:
     if arguments.stdin is None:
         return None
@@ -62,7 +58,7 @@ def _read_cell(arguments: argparse.Namespace) -> dict[str, Any]:
     cell = {"args": words, "stdin": _read_stdin(arguments), "files": options.given_files(arguments)}
     if arguments.code is not None:
         return cell | {"code": arguments.code}
-    path = _path_of(arguments.path)
+    path = Path("/dev/stdin" if arguments.path == "-" else arguments.path)
     if path.suffix.lower() == ".ipynb":
         raise InputError(f"{path} is a notebook. Run it with `kernelexec replay`.")
     text = read_text(path, MAX_CODE_BYTES + 1)

@@ -47,8 +47,10 @@ def _r_requirement(line: str) -> str:
 
 
 def _canonical_name(requirement: str) -> str:
-    name = re.split(r"[^\w.-]", requirement)[0]
-    return re.sub(r"[-_.]+", "-", name).lower()
+    from packaging.utils import canonicalize_name  # Slow, and seldom needed.
+
+    # Not `package_name`, which reads conda's `channel::name`, and would take a name out of a pip marker.
+    return canonicalize_name(re.split(r"[^\w.-]", requirement)[0])
 
 
 def first_refused(packages: Iterable[str], r_packages: Iterable[str], allowed: Collection[str]) -> str | None:

@@ -7,10 +7,10 @@ import contextlib
 import functools
 import logging
 from collections import Counter
-from collections.abc import Mapping
 
 from kernelexec.backends.local.kernels import Kernels
 from kernelexec.backends.local.services import HostServices
+from kernelexec.backends.local.shelves import Sets
 from kernelexec.backends.local.spares import Spare, SparePool
 from kernelexec.backends.protocol import Uploads
 from kernelexec.common.sizes import KIB
@@ -23,7 +23,6 @@ from kernelexec.execution.cell import Cell, Run, drive
 from kernelexec.execution.report import build_result
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
-from kernelexec.images.packages import PackageSet
 from kernelexec.result import Chunk, Listener, Result
 
 _log = logging.getLogger(__name__)
@@ -106,7 +105,7 @@ class ClaimedSandbox:
         self.check_open()
         return run
 
-    async def open_packages(self, settings: Settings) -> Mapping[str, PackageSet]:
+    async def open_packages(self, settings: Settings) -> Sets:
         return await self._factory.install_packages(settings)
 
     def interrupt(self) -> None:
@@ -117,7 +116,6 @@ class ClaimedSandbox:
         """A cell could hide that it had begun, so the word of its kernel is not enough."""
         # In a container, that word also passes through pid 1, and may have died with it.
         is_word_reliable = self._factory.runtime.forks and not self._services.reach_outside
-        is_word_reliable &= run.cell.settings.workdir is None
         return run.has_begun or not run.transcript.is_empty or not is_word_reliable
 
     async def collect(self, run: Run) -> Result:

@@ -57,7 +57,7 @@ class SandboxFactory:
         self._sweeper = CellFileSweeper(workdir) if workdir else None
 
     def check_language(self, name: str) -> None:
-        image = self._started.image
+        image = self.image
         if LANGUAGES[name].conda_package not in image.packages:
             others = [other.name for other in LANGUAGES.values() if other.conda_package in image.packages]
             raise InputError(
@@ -146,7 +146,7 @@ class SandboxFactory:
         await in_thread(self._shelves.close)
         if self._sweeper:
             await in_thread(self._sweeper.close)
-        self._started.image.in_use.close()
+        self.image.in_use.close()
 
 
 async def _connect(sandbox: Sandbox, template: Template, settings: Settings, transcript: Transcript) -> Kernel:

@@ -35,7 +35,7 @@ class HostServices:
     @property
     def reach_outside(self) -> bool:
         """Whether a cell can have an effect beyond its sandbox."""
-        return self.tools is not None or self._settings.has_network
+        return self.tools is not None or self._settings.has_network or self._settings.workdir is not None
 
     @property
     def kernel_setup(self) -> dict[str, Any]:
