@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import os
 import random
 import sys
 from collections import Counter
@@ -41,14 +42,19 @@ HANG_SECONDS = 120
 MEMORY_NOISE = 8 * 2**20
 
 
+def mounts_of(process):
+    return os.readlink(f"/proc/{process.pid}/ns/mnt")
+
+
 def kill_a_template(rng):
     """Only the template itself: the calls in flight are its children, and must not notice."""
-    with contextlib.suppress(psutil.Error, IndexError):
+    with contextlib.suppress(psutil.Error, OSError, IndexError):
         launchers = [child for outer in psutil.Process().children() for child in outer.children()]
         templates = [
             p for launcher in launchers for p in launcher.children() if "template import" in " ".join(p.cmdline())
         ]
-        rng.choice([p for p in templates if p.cwd() == "/"]).kill()
+        # The launcher also adopts the supervisors of a killed template. Those have joined their sandboxes.
+        rng.choice([p for p in templates if mounts_of(p) == mounts_of(p.parent())]).kill()
 
 
 async def one_call(box, number, rng, tally):
