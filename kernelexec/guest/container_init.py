@@ -27,9 +27,10 @@ _KERNEL_CONNECTIONS = ("control", "shell", "iopub", "stdout", "stderr")
 _HAS_WORKDIR = "with-workdir" in sys.argv
 _READY = b"\n"
 _READ_SIZE = 1 << 18
+_KILL_PAUSE_SECONDS = 0.001
 _UNCLAIMED_SECONDS = 120  # After this, the host has died before it could dial.
 # The host's commands on the lifeline. Each counter is in one of two files, by the version of cgroups.
-_KILL = b"k"
+_KILLS = {b"k": 1, b"w": 2000}  # How often to try. A kill takes time, so "w" repeats it until nothing is left.
 _COUNTER_FILES = {b"m": ("memory.events", "memory/memory.oom_control"), b"p": ("pids.events", "pids/pids.events")}
 
 
@@ -65,9 +66,10 @@ async def _relay(inner: Any, outer: socket.socket) -> None:
         await asyncio.gather(_copy(inner, outer), *inwards)
 
 
-def _obey(command: bytes) -> bytes:
-    if command == _KILL:
-        with contextlib.suppress(ProcessLookupError):  # There is nothing else left.
+async def _obey(command: bytes) -> bytes:
+    with contextlib.suppress(ProcessLookupError):  # There is nothing else left.
+        for attempt in range(_KILLS.get(command, 0)):
+            await asyncio.sleep(_KILL_PAUSE_SECONDS if attempt else 0)
             os.kill(-1, signal.SIGKILL)
     paths = [Path("/sys/fs/cgroup", name) for name in _COUNTER_FILES.get(command, ())]
     counters = b"".join(path.read_bytes() for path in paths if os.access(path, os.R_OK))
@@ -125,7 +127,7 @@ class _Init:
             connection.send(_READY)
             command = await self._loop.sock_recv(connection, 1)
             while command:
-                connection.send(_obey(command))
+                connection.send(await _obey(command))
                 command = await self._loop.sock_recv(connection, 1)
         finally:
             os._exit(0)

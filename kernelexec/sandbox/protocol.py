@@ -91,7 +91,7 @@ class Sandbox(Protocol):
         """How often each limit, by the name of its setting, has been met so far."""
 
     async def kill_processes(self) -> None:
-        """Kill everything but pid 1. The files stay."""
+        """Kill everything but pid 1, and return once it has gone. The files stay."""
 
     async def shut_down(self) -> None:
         """Kill the processes for good, as soon as can be. The files stay until `close`."""

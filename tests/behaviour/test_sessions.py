@@ -3,6 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import eventually
 
 import kernelexec
 
@@ -138,6 +139,14 @@ def test_reset_forgets_variables_and_keeps_files(session):
     assert session.run("ls; pgrep -x sleep", language="bash").stdout == "f\n"
 
 
+def test_reset_returns_only_once_a_process_that_is_slow_to_die_has_gone(session):
+    slow_to_free = "import mmap, time; m = mmap.mmap(-1, 2**30); m[::4096] = b'x' * 2**18; print(flush=True); time.sleep(99)"
+    session.upload("large.py", slow_to_free)
+    pid = session.run("read -r < <(exec python large.py); echo $!", language="bash").stdout.strip()
+    session.reset()
+    assert session.run(f"test -e /proc/{pid}", language="bash").exit_code == 1
+
+
 def test_cells_sent_at_once_never_overlap(session):
     session.run("import time; log = []")
     with ThreadPoolExecutor(6) as pool:
@@ -146,8 +155,9 @@ def test_cells_sent_at_once_never_overlap(session):
 
 
 def test_background_output_goes_to_the_next_cell(session):
-    assert session.run("(sleep 0.3; echo late) &", language="bash").stdout == ""
-    time.sleep(0.8)
+    assert session.run("(until [ -e go ]; do sleep 0.01; done; echo late; : > done) &", language="bash").stdout == ""
+    session.upload("go", "")
+    assert eventually(lambda: "done" in session.list_files())
     assert session.run("print('next')").stdout == "late\nnext\n"
 
 

@@ -14,8 +14,10 @@ _NAMESPACES = [
     *(word for link, target in LINKS.items() for word in ("--symlink", target, link)),
 ]  # fmt: skip
 # Pid 1 answers once it is up, kills the rest at each line from the host, and ends the sandbox when the
-# host hangs up. As a shell, it also reaps orphans.
-_INIT = "trap '' HUP INT QUIT TERM; echo; while read -r _; do kill -9 -1 2>/dev/null; echo; done"
+# host hangs up. As a shell, it also reaps orphans. A kill takes time, so it is repeated until it finds no
+# process, for up to two seconds. The host sends nothing meanwhile, so the inner `read` only sleeps.
+_KILL_ALL = "for ((n = 0; n < 2000; n++)); do kill -9 -1 2>/dev/null || break; read -rt 0.001 _; done"
+_INIT = f"trap '' HUP INT QUIT TERM; echo; while read -r _; do {_KILL_ALL}; echo; done"
 # The folders of a sandbox's own tmpfs, which guest/launcher.py makes, by where they are shown.
 _SCRATCH = {"/work": "work", "/tmp": "tmp", "/home/user": "home/user", "/dev/shm": "shm", "/run": "run"}
 _WORKDIR = "/var/work"  # In the outer sandbox.

@@ -149,6 +149,10 @@ class BubblewrapSandbox:
         return Counter(memory=self._watchdog.kills if self._watchdog else 0)
 
     async def kill_processes(self) -> None:
+        # If it were cancelled, its answer would be taken for that of the next.
+        await asyncio.shield(self._have_init_kill())
+
+    async def _have_init_kill(self) -> None:
         async with self._lifeline_lock:  # Of two readers of one socket, asyncio would wake only the second.
             with ignoring(OSError, _log, "killing a sandbox's processes"):
                 self._lifeline.send(b"\n")

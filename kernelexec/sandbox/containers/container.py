@@ -24,7 +24,7 @@ from kernelexec.sandbox.protocol import KernelEnds, Template
 
 _log = logging.getLogger(__name__)
 # Commands on the lifeline.
-_KILL, _MEMORY_EVENTS, _PROCESS_EVENTS = b"k", b"m", b"p"
+_KILL, _KILL_AND_WAIT, _MEMORY_EVENTS, _PROCESS_EVENTS = b"k", b"w", b"m", b"p"
 _COMMAND_SECONDS = 5
 _LONGEST_ANSWER = 4096
 _DIAL_SECONDS = 0.005
@@ -125,12 +125,15 @@ class Container:
         return self._limits_hit.copy()
 
     async def kill_processes(self) -> None:
-        if not await self._command(_KILL):
-            await in_thread(self._engine.remove, self._container_id)
+        await self._kill(_KILL_AND_WAIT)
 
     async def shut_down(self) -> None:
         """Pid 1 stays, as it serves the files."""
-        await self.kill_processes()
+        await self._kill(_KILL)
+
+    async def _kill(self, command: bytes) -> None:
+        if not await self._command(command):
+            await in_thread(self._engine.remove, self._container_id)
 
     def hang_up(self) -> None:
         self._is_wanted = False
