@@ -24,6 +24,10 @@ from ..constants import PACKAGES, R_PACKAGES, REPORT_POSITION, WORKSPACE
 from ..site.pip import FAILED_INSTALL
 from . import cell_file, data_folders, standard_input, usage
 from .messaging import OrderedSession
+from .snapshots import process_state, steps
+from .snapshots.journal import Journal
+from .snapshots.parts import Part
+from .snapshots.worker import Attempt
 from .streams import Streams
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -75,6 +79,7 @@ class CellKernel(Kernel):
 
     def __init__(self) -> None:
         self.faults: list[str] = []  # What went wrong and did not stop a cell, for the host's log.
+        self.variables_at_start: dict[bytes, bytes] = {}
         self._disk_was_full = False
         self._package_sets: list[str | bool] = [False, False]
         log = logging.Logger("kernel", logging.CRITICAL + 1)
@@ -112,6 +117,18 @@ class CellKernel(Kernel):
         """Run a cell, calling `started` first."""
         raise NotImplementedError
 
+    def prepare_save(self, attempt: Attempt) -> steps.SaveState:
+        """Do what only the kernel itself can. What this returns then writes the state, in a fork."""
+        attempt.left_out["every variable"] = "this language's state cannot be saved"
+        return lambda _: steps.SavedState({})
+
+    def restore_state(self, part: Part, journal: Journal, lost: dict[str, str]) -> None:
+        """In a new kernel. Whatever cannot be loaded goes in `lost`, with the reason."""
+
+    def own_pids(self) -> list[int]:
+        """The processes that no cell has started. Under bubblewrap, the supervisor is out of sight."""
+        return [os.getpid(), os.getppid()]
+
     def after_reply(self) -> None:
         """Get ready for the next cell, while the host is busy with the last one's result."""
 
@@ -136,7 +153,8 @@ class CellKernel(Kernel):
         self.iopub_socket = _zmq_socket_on(context, iopub)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.
-        self.shell_handlers.update(shadow_request=self.shadow_request, replaced_request=self.replaced_request)
+        for kind in ("shadow_request", "replaced_request", "snapshot_request"):
+            self.shell_handlers[kind] = getattr(self, kind)
         data_folders.set_variables()
         self.enter(request)
         gc.freeze()
@@ -168,6 +186,14 @@ class CellKernel(Kernel):
     async def replaced_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         reply = {"modules": self.loaded_modules_in(parent["content"]["folder"])}
         self.send_response(stream, "replaced_reply", reply)  # type: ignore[no-untyped-call]
+
+    async def snapshot_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        if "variables" in parent["metadata"]:
+            self._set_up(parent["metadata"])
+        report = steps.take_step(self, parent["content"])
+        self.streams.flush()
+        self.streams.repair()
+        self.send_response(stream, "snapshot_reply", report)  # type: ignore[no-untyped-call]
 
     async def inspect_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         try:
@@ -228,12 +254,15 @@ class CellKernel(Kernel):
             self.send_response(stream, "complete_reply", {"status": "ok", "matches": []})  # type: ignore[no-untyped-call]
 
     def _set_up(self, setup: dict[str, Any]) -> None:
-        """With the first cell: what was not known when this kernel was made as a spare."""
+        """With the first cell or a restored state: what was not known when this kernel was made as a spare."""
         if setup["certificates"]:
             Path("/run/certificates.pem").write_text(setup["certificates"])
         self.set_variables(setup["variables"])
         for name, description in setup["tools"].items():
             self.add_tool(name, description)
+        self._follow_packages()
+        if not setup.get("last"):  # A call is never saved.
+            self.variables_at_start = process_state.variables()
 
     def write_position(self, path: Path, line: int) -> None:
         os.ftruncate(self.position, 0)

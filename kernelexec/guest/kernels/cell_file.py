@@ -25,6 +25,11 @@ def store(name: str, code: str) -> Path:
     return path
 
 
+def latest() -> str:
+    """The path of the latest cell's file, or nothing."""
+    return str(_LATEST.readlink()) if _LATEST.is_symlink() else ""
+
+
 def _store_outside(name: str, code: str) -> Path:
     """A full or read-only workspace must not stop the cell that would clear it."""
     _OVERFLOW.mkdir(exist_ok=True)

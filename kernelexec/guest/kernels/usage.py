@@ -48,7 +48,7 @@ def is_at_process_limit() -> bool:
     """For the rlimit alone. A cgroup counts its own refusals, and the host reads those."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
     threads = 0
-    for pid in _pids():
+    for pid in all_pids():
         with contextlib.suppress(OSError):
             threads += len(os.listdir(f"/proc/{pid}/task"))
     return limit != resource.RLIM_INFINITY and threads + _UNSEEN_PROCESSES >= limit
@@ -62,19 +62,19 @@ def wait_for_busy_processes() -> None:
 
 
 def has_busy_process() -> bool:
-    return any(_is_busy(pid) for pid in _pids() if pid not in (1, os.getpid()))
+    return any(state_of(pid) in (b"R", b"D") for pid in all_pids() if pid not in (1, os.getpid()))
 
 
-def _pids() -> list[int]:
+def all_pids() -> list[int]:
     try:
         return [int(name) for name in os.listdir("/proc") if name.isdigit()]
     except OSError:  # The cell has left no descriptor free.
         return []
 
 
-def _is_busy(pid: int) -> bool:
+def state_of(pid: int) -> bytes:
+    """The letter that `ps` would show, or nothing once it has gone."""
     try:
-        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
     except (OSError, IndexError):
-        return False
-    return state in (b"R", b"D")
+        return b""
