@@ -25,6 +25,20 @@ class History:
             inputs += [""] * (number - len(inputs))  # The session's cells in other languages.
             inputs.append(source)
 
+    def inputs(self) -> dict[int, str]:
+        return {number: code for number, code in enumerate(self._manager.input_hist_raw) if code}
+
+    def outputs(self) -> dict[int, tuple[Any, str]]:
+        """Each value with its text."""
+        texts = self._manager.output_hist_reprs
+        return {number: (value, texts.get(number, "")) for number, value in self._manager.output_hist.items()}
+
+    def restore(self, inputs: dict[int, str], outputs: dict[int, tuple[Any, str]]) -> None:
+        for number in sorted(inputs.keys() | outputs.keys()):
+            self.add_input(inputs.get(number, ""), number)
+            if number in outputs:
+                self.add_output(*outputs[number])
+
     def add_output(self, value: Any, text: str) -> None:
         outputs = self._manager.output_hist
         if value is outputs:

@@ -22,12 +22,17 @@ from IPython.utils.tokenutil import token_at_cursor
 from ...constants import GUEST_FOLDER, PACKAGES, REPORT_POSITION, WORKSPACE
 from .. import usage
 from ..base import INTERRUPTED, Cell, CellKernel, Outcome
+from ..snapshots.journal import Journal
+from ..snapshots.parts import Part
+from ..snapshots.steps import SaveState
+from ..snapshots.worker import Attempt
 from . import script_end, tools, tracebacks
 from .libraries import Libraries
 from .patches import listings, standard_library
 from .patches.matplotlib import show_open_figures
 from .preloaded import modules_in
 from .shell import ScriptShell
+from .state import loading, saving
 
 _FRAMES_ABOVE_A_CELL = 6  # From `enter`, which is as deep as a request's handler.
 
@@ -103,6 +108,14 @@ class PythonKernel(CellKernel, IPythonKernel):
         builtins.ToolError = tools.ToolError  # type: ignore[attr-defined]
         self.shell.user_ns[name] = tools.stub(name, description)
         self.shell.awaits_take_values = True
+
+    def prepare_save(self, attempt: Attempt) -> SaveState:
+        script_end.flush_open_files()
+        return saving.Saving(self.shell, attempt).write
+
+    def restore_state(self, part: Part, journal: Journal, lost: dict[str, str]) -> None:
+        self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
+        loading.Loading(self.shell, part, journal, lost).run()
 
     def run_cell(self, cell: Cell) -> Outcome:
         path = str(cell.path)

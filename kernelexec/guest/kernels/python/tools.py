@@ -18,6 +18,7 @@ from typing import Any
 from .patches import standard_library
 
 _READ_SIZE = 1 << 16
+STUBS: dict[str, Callable[..., Any]] = {}
 _idle_connections: list[socket.socket] = []
 _slots: weakref.WeakKeyDictionary[Any, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 _unstarted: "weakref.WeakKeyDictionary[_Call, None]" = weakref.WeakKeyDictionary()  # In order.
@@ -167,4 +168,5 @@ def stub(name: str, description: str) -> Callable[..., Any]:
     standard_library.let_asyncio_take_values()
     call.__name__ = call.__qualname__ = name
     call.__doc__ = description
+    STUBS[name] = call
     return call
