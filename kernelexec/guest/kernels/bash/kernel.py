@@ -17,15 +17,20 @@ from ... import linux
 from ...constants import REPORT_POSITION
 from .. import usage
 from ..base import Cell, CellKernel, Outcome
+from ..snapshots.journal import Journal
+from ..snapshots.parts import Part
+from ..snapshots.steps import SavedState, SaveState
+from ..snapshots.worker import Attempt
 from ..standard_input import STDIN_FILE
 from ..streams import set_aside
-from . import patches
+from . import patches, state
 
 _HERE = Path(__file__).parent
 _PRELUDE = Path("/run/bash-prelude")
 _SAVED_STATE = Path("/run/bash-state")
 _INTERRUPTED_COMMAND = Path("/run/bash-stopped")
 _ANSWER = Path("/run/bash-answer")
+_RESTORING_SCRIPT = Path("/run/bash-restoring")
 _TOOLS = Path("/run/bin")
 _HIDE_CELL = 'builtin eval "$__kernel_hide_cell"'
 _READ_SIZE = 1 << 16
@@ -94,6 +99,22 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         if not program.is_symlink():
             program.symlink_to(_HERE / "tool.sh")
         self._prelude += f'function {name} {{ {program} "$@"; }}\n'
+
+    def own_pids(self) -> list[int]:
+        return [*super().own_pids(), *([self._shell.pid] if self._shell else [])]
+
+    def prepare_save(self, attempt: Attempt) -> SaveState:
+        self._run_own(f"( builtin source {_HERE / 'describe.sh'} )")
+        items = state.items_in(_ANSWER.read_bytes())
+        _ANSWER.unlink()
+        return lambda _: SavedState({"items": items}, [name for name, _ in items if name.isidentifier()])
+
+    def restore_state(self, part: Part, journal: Journal, lost: dict[str, str]) -> None:
+        items = state.without_masked(part, lost)
+        _RESTORING_SCRIPT.write_bytes(state.script_for(items))
+        failed = self._output_of(f"builtin source {_RESTORING_SCRIPT}").split()
+        _RESTORING_SCRIPT.unlink()
+        lost |= {items[int(number)][0]: "the shell could not set it again" for number in failed}
 
     def run_cell(self, cell: Cell) -> Outcome:
         self._cell_path = cell.path
@@ -214,9 +235,12 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         options, _, word = command.rpartition(" ")
         return self._output_of(f"{options} -- {shlex.quote(word)}")
 
-    def _output_of(self, command: str) -> str:
-        self._tell_shell(f"{{ {command}; }} >{_ANSWER} 2>/dev/null")
+    def _run_own(self, command: str) -> None:
+        self._tell_shell(f"{{ {command}; }} >|{_ANSWER} 2>/dev/null")
         self._wait()
+
+    def _output_of(self, command: str) -> str:
+        self._run_own(command)
         return _ANSWER.read_text(errors="replace")
 
 

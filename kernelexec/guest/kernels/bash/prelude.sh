@@ -27,6 +27,18 @@ __kernel_done() {
     builtin printf '%s\n' "$__kernel_status" >&"$__kernel_reports"
 }
 
+# The names of the variables that are not the shell's own, a line each.
+__kernel_variables() {
+    local __kernel_name IFS=$'\n'
+    for __kernel_name in $(builtin compgen -v); do
+        case $__kernel_name in
+        BASH* | __kernel_* | _ | IFS | FUNCNAME | LINENO | PIPESTATUS | DIRSTACK | GROUPS | HISTCMD) ;;
+        RANDOM | SRANDOM | EPOCH* | EUID | UID | PPID | SHELLOPTS | COMP_WORDBREAKS | OPTIND) ;;
+        *) builtin echo "$__kernel_name" ;;
+        esac
+    done
+}
+
 # `exit`, `set -e` and an interrupt all end the shell. It then writes its state down for the next one.
 __kernel_save() {
     builtin trap - ERR DEBUG RETURN
@@ -40,13 +52,7 @@ __kernel_save() {
         builtin shopt -p
         builtin umask -p
         builtin declare -f
-        for __kernel_name in $(compgen -v); do
-            case $__kernel_name in
-            BASH* | __kernel_* | _ | IFS | FUNCNAME | LINENO | PIPESTATUS | DIRSTACK | GROUPS | HISTCMD) ;;
-            RANDOM | SRANDOM | EPOCH* | EUID | UID | PPID | SHELLOPTS | COMP_WORDBREAKS | OPTIND) ;;
-            *) builtin declare -p "$__kernel_name" ;;
-            esac
-        done
+        for __kernel_name in $(__kernel_variables); do builtin declare -p "$__kernel_name"; done
         builtin alias -p # Last, or they would be expanded in the functions a second time.
     } >|"$__kernel_state"
 }

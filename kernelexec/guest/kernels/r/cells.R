@@ -151,6 +151,7 @@ enter <- function(seed) {
   tempdir(check = TRUE)
   # R would seed itself from the clock and the pid, which is the same in every sandbox.
   set.seed(seed)
+  saving$options_at_start <- as.list(.Options)
   # quit() runs this, so that the open plot still comes out.
   reg.finalizer(cell, function(...) end_cell(last = TRUE, ok = FALSE), onexit = TRUE)
 }

@@ -1,5 +1,6 @@
 """The R kernel. Its outputs are IRkernel's, and its evaluation is Rscript's. The .R files are its other half."""
 
+import functools
 import json
 import os
 import signal
@@ -10,11 +11,15 @@ from typing import Any
 from ...constants import R_PACKAGES, REPORT_POSITION
 from ..base import Cell, CellKernel, Outcome
 from ..inspection import name_at
+from ..snapshots.journal import Journal
+from ..snapshots.parts import Part
+from ..snapshots.steps import SaveState
+from ..snapshots.worker import Attempt
 from ..streams import write_all
-from . import pages
+from . import pages, state
 from .embedding import EmbeddedR
 
-_SOURCES = ("cells.R", "displays.R", "plots.R", "patches.R", "preloaded.R", "tools.R")
+_SOURCES = ("cells.R", "displays.R", "plots.R", "patches.R", "preloaded.R", "tools.R", "state.R")
 _LONGEST_VALUE = 1 << 20  # A value that prints more is stdout instead of a display.
 _LARGEST_SEED = 2**31 - 1
 
@@ -67,6 +72,13 @@ class RKernel(CellKernel):
     def add_tool(self, name: str, description: str) -> None:
         self._helpers["add_tool"](name)
 
+    def prepare_save(self, attempt: Attempt) -> SaveState:
+        self._helpers["flush_connections"]()
+        return functools.partial(state.save, self._helpers)
+
+    def restore_state(self, part: Part, journal: Journal, lost: dict[str, str]) -> None:
+        state.restore(self._helpers, part, journal, lost)
+
     def run_cell(self, cell: Cell) -> Outcome:
         arguments = [b"--args", *map(str.encode, cell.args)] if cell.args else []  # As Rscript would have them.
         self._r.set_command_line([b"R", b"--no-echo", b"--no-restore", b"--file=" + bytes(cell.path), *arguments])
@@ -95,11 +107,11 @@ class RKernel(CellKernel):
         return self._r.evaluate(self._helpers[helper](*arguments), scope)
 
     def _run_expressions(self, cell: Cell) -> bool:
-        state = self._helpers["cell"]
-        for index, line in enumerate(list(state["lines"]), 1):
+        progress = self._helpers["cell"]
+        for index, line in enumerate(list(progress["lines"]), 1):
             self.write_position(cell.path, line)
             is_ok = self._evaluate("expression_call", index)
-            if is_ok and state["visible"][0]:
+            if is_ok and progress["visible"][0]:
                 is_ok = (
                     self._evaluate("print_call", scope=self._helpers["printing"])
                     if cell.is_script
