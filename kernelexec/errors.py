@@ -29,12 +29,20 @@ class ClosedError(KernelExecError):
     """The interpreter or session is closed, has expired, or went with its machine."""
 
 
+class UnknownSessionError(ClosedError):
+    """No session has that id."""
+
+
 class MissingFileError(InputError, FileNotFoundError):
     """The workspace has no regular file of that name."""
 
 
 class NotebookError(InputError):
     """A notebook could not be read or written."""
+
+
+class SnapshotError(InputError):
+    """A snapshot could not be written or opened. A session that was being saved is as it was."""
 
 
 class RemoteError(KernelExecError):

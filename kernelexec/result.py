@@ -74,6 +74,21 @@ class ToolCall:
     complete: bool = True
 
 
+@dataclass(frozen=True)
+class Lost:
+    """Something that did not come along in a snapshot.
+
+    Attributes:
+        language: The language whose state had it. None for a file, a process or a package.
+        name: A variable's name, a file's path, a process's command, or what else it was.
+        reason: Why it is lost.
+    """
+
+    language: str | None
+    name: str
+    reason: str
+
+
 class Chunk(str):
     """A piece of a running cell's output, as `on_output` is given it. It is a string, so it can be printed.
 
@@ -192,6 +207,7 @@ class Result:
         duration_ms: The cell's own wall time.
         truncated: Something was cut or left out, and `output` says what.
         state_lost: In a session, a kernel's variables are gone.
+        lost: For the first cell after a session was resumed, forked or revived, what did not come along.
         line: The line that was running at the deadline, if that is known.
         tool_calls: The calls that the cell made to the host's tools.
         language: The language of the cell.
@@ -225,6 +241,7 @@ class Result:
     image_record: dict[str, Any] | None = field(default=None, repr=False)
     inputs: list[InputFile] = field(default_factory=list, repr=False)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    lost: list[Lost] = field(default_factory=list, repr=False)
 
     @property
     def images(self) -> list[Attachment]:
@@ -264,6 +281,7 @@ class Result:
         details["status"] = self.status.value
         details["error"] = asdict(self.error) if self.error else None
         details["tool_calls"] = [asdict(call) for call in self.tool_calls]
+        details["lost"] = [asdict(item) for item in self.lost]
         attachments = [attachment.to_dict() for attachment in self.attachments]
         return {"output": self.output, "details": details, "attachments": attachments}
 
@@ -276,6 +294,7 @@ class Result:
             status=Status(details["status"]),
             error=ErrorInfo(**details["error"]) if details["error"] else None,
             tool_calls=[ToolCall(**call) for call in details["tool_calls"]],
+            lost=[Lost(**item) for item in details.get("lost", ())],
             attachments=[Attachment.from_dict(entry) for entry in data["attachments"]],
             **{name: details[name] for name in _PLAIN_DETAILS},
         )

@@ -30,6 +30,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return normal_keys(table, path)
+
+
+def normal_keys(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """For a table of the file `path`, whose keys may be in any letter case, with `-` for `_`."""
     values = {key.lower().replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError(f"{path} has the same key twice, in different spellings.")

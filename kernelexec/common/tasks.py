@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from kernelexec.common.telemetry import error_name
+from kernelexec.common.telemetry import error_name, ignoring
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -17,6 +17,23 @@ _log = logging.getLogger(__name__)
 def detached_task(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
     """A task that is no part of the current trace."""
     return asyncio.create_task(work, context=contextvars.Context())
+
+
+async def seen_out(work: Coroutine[Any, Any, _T], undo: Callable[[_T], Awaitable[Any]] | None = None) -> _T:
+    """Await work that must not be stopped halfway. If the caller is cancelled, it goes on, and is then undone."""
+    task = asyncio.create_task(work)
+
+    async def wind_up() -> None:
+        with ignoring(Exception, _log, "seeing out work whose caller has gone"):
+            value = await task
+            if undo:
+                await undo(value)
+
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        _abandoned.start(wind_up())
+        raise
 
 
 class BackgroundTasks:
@@ -46,3 +63,6 @@ class BackgroundTasks:
         """Also for the tasks that are started meanwhile."""
         while self._tasks:
             await asyncio.wait(self._tasks)
+
+
+_abandoned = BackgroundTasks()

@@ -36,6 +36,7 @@ class SandboxKeywords(TypedDict, total=False):
     max_stream_chars: int | None
     max_attachments: int | None
     max_attachment_bytes: Size | None
+    max_snapshot_bytes: Size | None
     conda_mirror: str | None
 
 
@@ -56,3 +57,7 @@ class InterpreterKeywords(CallKeywords, total=False):
     max_sessions: int | None
     spares: int | None
     cache_dir: StrPath | None
+    state_dir: StrPath | None
+    idle_timeout: float | None
+    keep_for: float | None
+    max_parked_bytes: Size | None

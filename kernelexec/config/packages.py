@@ -46,7 +46,7 @@ def _r_requirement(line: str) -> str:
     return f"{name}{relation}{version.replace('-', '_')}" if relation else name
 
 
-def _canonical_name(requirement: str) -> str:
+def canonical_name(requirement: str) -> str:
     from packaging.utils import canonicalize_name  # Slow, and seldom needed.
 
     # Not `package_name`, which reads conda's `channel::name`, and would take a name out of a pip marker.
@@ -57,6 +57,6 @@ def first_refused(packages: Iterable[str], r_packages: Iterable[str], allowed: C
     """The first requirement that is not among the `allowed` names, if there is one."""
     if "*" in allowed:
         return None
-    names = set(map(_canonical_name, allowed))
+    names = set(map(canonical_name, allowed))
     wanted = [*sorted(packages), *(R_PREFIX + requirement for requirement in sorted(r_packages))]
-    return next((requirement for requirement in wanted if _canonical_name(requirement) not in names), None)
+    return next((requirement for requirement in wanted if canonical_name(requirement) not in names), None)

@@ -20,7 +20,7 @@ from pydantic import (
 
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.reading import explain
-from kernelexec.common.sizes import GIB, MIB, machine_cpus, size_text
+from kernelexec.common.sizes import GIB, KIB, MIB, machine_cpus, size_text
 from kernelexec.config import packages as package_names
 from kernelexec.config import values
 from kernelexec.config.scope import Layer, Request, Scope
@@ -28,7 +28,9 @@ from kernelexec.errors import InputError
 
 _CALL_SECONDS = 60.0
 _SESSION_SECONDS = 90.0
-_LEAST_SIZES = {"memory": 64 * MIB, "disk": MIB}
+DAY_SECONDS = 86400.0
+IDLE_SECONDS = 1800.0
+_LEAST_SIZES = {"memory": 64 * MIB, "disk": MIB, "max_snapshot_bytes": KIB}
 _LARGEST_SIZE = 2**50
 
 Entries = Annotated[tuple[str, ...], BeforeValidator(values.entries)]
@@ -134,6 +136,23 @@ class Settings(BaseModel):
     max_attachment_bytes: Annotated[ByteSize, _RESULT_LIMIT] = Field(
         default=ByteSize(256 * MIB), description="total size of a result's attachments, and of its displays"
     )
+    max_snapshot_bytes: Annotated[ByteSize, _RESULT_LIMIT] = Field(
+        default=ByteSize(4 * GIB), description="size of a session's snapshot"
+    )
+
+    # Sessions that are not in use.
+    state_dir: Annotated[
+        Path | None, AfterValidator(values.optional_absolute), Scope(Layer.INTERPRETER, is_private=True, is_path=True)
+    ] = Field(default=None, description="a folder in which idle sessions are parked")
+    idle_timeout: Annotated[_Seconds | None, _POOL] = Field(
+        default=None, description="seconds after which an unused session is parked, or with no state_dir closed"
+    )
+    keep_for: Annotated[_Seconds, _POOL] = Field(
+        default=30 * DAY_SECONDS, description="seconds for which a parked session is kept after its last use"
+    )
+    max_parked_bytes: Annotated[ByteSize, _POOL] = Field(
+        default=ByteSize(20 * GIB), description="disk that parked sessions may take"
+    )
 
     # The pool.
     min_timeout: Annotated[_Seconds, _POOL] = Field(default=5, description="the shortest timeout that may be asked for")
@@ -173,6 +192,11 @@ class Settings(BaseModel):
     def has_network(self) -> bool:
         """Whether a cell can reach anything beyond its own sandbox."""
         return self.allow_internet or bool(self.allow_hosts)
+
+    @property
+    def idle_seconds(self) -> float | None:
+        """How long an unused session keeps its sandbox. None is for ever."""
+        return self.idle_timeout or (IDLE_SECONDS if self.state_dir else None)
 
     def budget(self, *, session: bool) -> float:
         """The seconds that a cell gets, in a session or as a call."""

@@ -62,6 +62,10 @@ def absolute(path: Path) -> Path:
     return path.expanduser().absolute()
 
 
+def optional_absolute(path: Path | None) -> Path | None:
+    return None if path is None else absolute(path)
+
+
 def variables(value: dict[str, str]) -> dict[str, str]:
     for name, text in value.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):

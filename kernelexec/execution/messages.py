@@ -20,6 +20,7 @@ _FIELDS: dict[str, dict[str, type]] = {
     "execute_reply": {"exit_code": int, "ename": str, "evalue": str, "traceback": list, "state_lost": bool},
     "shadow_reply": {"is_shadowed": bool},
     "replaced_reply": {"modules": list},
+    "snapshot_reply": {"lost": dict, "pids": list, "libraries": list, "names": list, "size": int, "error": str},
     "inspect_reply": {"text": str},
     "complete_reply": {"matches": list},
     "display_data": {"data": dict},

@@ -40,13 +40,13 @@ def fill_in_run(cell: dict[str, Any], record: CellRecord, number: int, redactor:
 
     own_metadata = {name: getattr(record, name) for name in ("language", "exit_code", "duration_ms", "status")}
     if record.invocation:
-        own_metadata["invocation"] = _without_secrets(record.invocation, redactor)
+        own_metadata["invocation"] = invocation_without_secrets(record.invocation, redactor)
     if record.tool_calls:
         own_metadata["tool_calls"] = [redactor.fields(call) for call in record.tool_calls]
     cell["metadata"]["kernelexec"] = own_metadata
 
 
-def _without_secrets(invocation: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+def invocation_without_secrets(invocation: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
     kept = {name: redactor.value(value) for name, value in invocation.items() if name != "stdin_base64"}
     binary = invocation.get("stdin_base64")
     if binary:
