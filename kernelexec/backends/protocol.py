@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from kernelexec.backends.session_methods import SessionMethods
 from kernelexec.config import Settings
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
-from kernelexec.result import Listener, Result
+from kernelexec.result import Listener, Lost, Result
+
+if TYPE_CHECKING:  # A call has no use for them, and they take a while to import.
+    from kernelexec.snapshots.file import Writer
+    from kernelexec.snapshots.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,14 @@ class Offer:
 
 
 class BackendSession(SessionMethods):
-    """An open session. These three methods carry streams or files, which each transport does in its own way."""
+    """An open session. These methods carry streams or files, which each transport does in its own way."""
+
+    lost: Sequence[Lost] = ()  # If it was restored, what did not come along.
+
+    @property
+    def is_alive(self) -> bool:
+        """False once its sandbox is known to have gone."""
+        raise NotImplementedError
 
     async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         """`changes` has only the settings of a single cell."""
@@ -71,7 +82,16 @@ class BackendSession(SessionMethods):
     async def upload(self, files: Uploads) -> None:
         raise NotImplementedError
 
-    async def close(self) -> None:
+    async def save(self, writer: Writer) -> Manifest:
+        """Write a snapshot's parts, once any running cell has ended."""
+        raise NotImplementedError
+
+    async def fork(self, count: int) -> Sequence[BackendSession]:
+        """All of them, or none."""
+        raise NotImplementedError
+
+    async def close(self, *, is_saved: bool = False) -> None:
+        """If it `is_saved`, it will go on elsewhere, so no exit handler is run."""
         raise NotImplementedError
 
 
@@ -85,9 +105,18 @@ class Backend(Protocol):
 
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result: ...
 
-    async def open(self, request: SandboxRequest) -> BackendSession: ...
-
     async def image_record(self, image_id: str) -> dict[str, Any] | None:
         """The spec and lock of an image that a cell has run on."""
 
     async def close(self) -> None: ...
+
+
+class SessionBackend(Backend, Protocol):
+    """One that opens sessions for this process to keep. A server keeps its own."""
+
+    settings: Settings
+
+    async def open(self, request: SandboxRequest) -> BackendSession: ...
+
+    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> BackendSession:
+        """`snapshot` has been checked. Only its parts are read."""

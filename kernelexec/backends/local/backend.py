@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import resource
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from kernelexec.backends.local import templates
 from kernelexec.backends.local.call import run_call
 from kernelexec.backends.local.capacity import Capacity
 from kernelexec.backends.local.claimed import ClaimedSandbox, NeverRanError
 from kernelexec.backends.local.runtimes import Runtimes
-from kernelexec.backends.local.session import LocalSession
 from kernelexec.backends.local.workspace import check_room
 from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.languages import LANGUAGES
+from kernelexec.common.sizes import machine_cpus
+from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.config.packages import R_PREFIX
-from kernelexec.errors import CapacityError, SandboxError
+from kernelexec.errors import CapacityError, SandboxError, SnapshotError
 from kernelexec.execution.source import Source
 from kernelexec.images.record import ImageRecord
 from kernelexec.images.spec import load_spec, package_names
-from kernelexec.result import Listener, Result
+from kernelexec.result import Listener, Lost, Result
 from kernelexec.sandbox.protocol import Template
+
+if TYPE_CHECKING:
+    from kernelexec.backends.local.session import LocalSession
+    from kernelexec.backends.local.staging import Staged
+    from kernelexec.snapshots.manifest import Manifest
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.02
+_STARTS_A_CPU = 4
 _WANTED_DESCRIPTORS = 16384  # Each sandbox takes about ten, and the usual soft limit is 1,024.
 
 
@@ -41,7 +50,7 @@ def _allow_more_descriptors() -> None:
 class LocalBackend:
     def __init__(self, settings: Settings) -> None:
         _allow_more_descriptors()
-        self._settings = settings
+        self.settings = settings
         self._capacity = Capacity(settings)
         self._runtimes = Runtimes()
         self._claimed: set[ClaimedSandbox] = set()
@@ -52,7 +61,7 @@ class LocalBackend:
         self._settings_for(request)
 
     def _settings_for(self, request: SandboxRequest) -> Settings:
-        settings = self._settings.replace(request.changes)
+        settings = self.settings.replace(request.changes)
         check_room(request.files, settings)
         return settings
 
@@ -93,10 +102,21 @@ class LocalBackend:
 
     async def open(self, request: SandboxRequest) -> LocalSession:
         settings = self._settings_for(request)
-        if self._session_count >= settings.max_sessions:
+        self._check_room_for(1)
+        return await self._open(templates.for_session(settings.language), settings, request)
+
+    def _check_room_for(self, count: int) -> None:
+        most = self.settings.max_sessions
+        if self._session_count + count > most:
             _log.info("Limit reached: %d sessions are open", self._session_count)
-            raise CapacityError(f"{settings.max_sessions} sessions are open. Close one, or raise max_sessions.")
-        template = templates.for_session(settings.language)
+            raise CapacityError(
+                f"{self._session_count} sessions are open, and {most} may be. Close one, or raise max_sessions."
+            )
+
+    async def _open(self, template: Template, settings: Settings, request: SandboxRequest) -> LocalSession:
+        from kernelexec.backends.local.session import LocalSession  # With all that snapshots need. A call needs none.
+
+        self._check_room_for(1)
         self._session_count += 1
         try:
             sandbox = await _with_retries(lambda: self._claim(template, settings, request))
@@ -104,7 +124,57 @@ class LocalBackend:
             self._session_count -= 1
             raise
         sandbox.on_close.callback(self._end_session)
-        return LocalSession(sandbox, settings, self._capacity)
+        branch = functools.partial(self._open_branches, settings, replace(request, files={}))
+        return LocalSession(sandbox, settings, self._capacity, branch)
+
+    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> LocalSession:
+        from kernelexec.backends.local.packages import settings_with_packages_of
+        from kernelexec.backends.local.staging import stage, staging_file
+
+        settings = self._settings_for(request)
+        self._check_room_for(1)
+        if settings.workdir and manifest.has_workspace_files:
+            raise SnapshotError(
+                "The snapshot's files would replace those in the workdir. Resume it without one, and download them."
+            )
+        async with self._runtimes.pool_for(settings) as pool:
+            settings, lost = await settings_with_packages_of(manifest, settings, pool.factory)
+            async with self._capacity.turn():
+                with staging_file(pool.factory.shelves) as path:
+                    staged = await in_thread(stage, snapshot, manifest, settings.env, path)
+                    return await self._open_from(staged, settings, request, lost)
+
+    async def _open_from(
+        self, staged: Staged, settings: Settings, request: SandboxRequest, lost: Sequence[Lost] = ()
+    ) -> LocalSession:
+        saved = staged.manifest.languages.get(settings.language)
+        template = templates.for_session(settings.language, saved.libraries if saved else ())
+        session = await self._open(template, settings, replace(request, files={}))
+        try:
+            await session.restore(staged, lost)
+            await session.upload(request.files)
+        except BaseException:
+            await session.close(is_saved=True)
+            raise
+        return session
+
+    async def _open_branches(
+        self, settings: Settings, request: SandboxRequest, count: int, save: Callable[[], Awaitable[Staged]]
+    ) -> list[LocalSession]:
+        self._check_room_for(count)
+        staged = await save()
+        at_once = asyncio.Semaphore(_STARTS_A_CPU * machine_cpus())
+
+        async def open_one() -> LocalSession:
+            async with at_once:
+                return await self._open_from(staged, settings, request)
+
+        outcomes = await asyncio.gather(*(open_one() for _ in range(count)), return_exceptions=True)
+        branches = [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
+        for failure in (outcome for outcome in outcomes if isinstance(outcome, BaseException)):
+            await asyncio.gather(*(branch.close() for branch in branches))
+            raise failure
+        return branches
 
     async def image_record(self, image_id: str) -> ImageRecord | None:
         return self._image_records.get(image_id)

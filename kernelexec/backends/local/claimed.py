@@ -9,6 +9,7 @@ import logging
 from collections import Counter
 
 from kernelexec.backends.local.kernels import Kernels
+from kernelexec.backends.local.part_port import PartPort
 from kernelexec.backends.local.services import HostServices
 from kernelexec.backends.local.shelves import Sets
 from kernelexec.backends.local.spares import Spare, SparePool
@@ -38,17 +39,20 @@ class NeverRanError(SandboxError):
 class ClaimedSandbox:
     def __init__(self, spare: Spare, pool: SparePool, settings: Settings, toolbox: Toolbox | None) -> None:
         self.id = spare.sandbox.id
+        self.image_id = pool.factory.image.id
         self.kernels = Kernels(spare, pool, settings)
         self.workspace = pool.factory.workspace_of(spare.sandbox, settings)
         self.shelf = pool.factory.shelf_of(spare.sandbox)
+        self.shelves = pool.factory.shelves
         self.lock = asyncio.Lock()  # Held by whatever uses the kernels or the files of a session.
         self.on_close = contextlib.ExitStack()
+        self.part_port = PartPort(spare.sandbox)
         self._sandbox = spare.sandbox
         self._pool = pool
         self._factory = pool.factory
-        self._services = HostServices(settings, toolbox)
+        self.services = HostServices(settings, toolbox)
         self._stop_request: asyncio.Future[None] | None = None
-        self._cell_count = 0
+        self.cell_count = 0
         self._limits_hit: Counter[str] = Counter()
         self._is_closed = False
         pool.users += 1
@@ -56,7 +60,7 @@ class ClaimedSandbox:
     async def set_up(self, files: Uploads) -> None:
         self._sandbox.claim()
         try:
-            await self._services.start(self._sandbox, lambda notice: self.kernels.transcript.add_notice(notice))
+            await self.services.start(self._sandbox, lambda notice: self.kernels.transcript.add_notice(notice))
         except OSError as error:
             raise NeverRanError(f"Cannot create a sandbox: {error}") from None
         if files:
@@ -89,14 +93,14 @@ class ClaimedSandbox:
                 kernel = await self.kernels.replace_if_shadowed(settings.language)
             if source.stdin:
                 await in_thread(self.workspace.put_stdin, source.stdin)
-            self._cell_count += 1
-            setup = {} if kernel.has_state else self._services.kernel_setup
-            cell = Cell(source, self._cell_count, settings, in_session, is_last, setup, self.workspace.cell_file_tag)
+            self.cell_count += 1
+            setup = {} if kernel.has_state else self.services.kernel_setup
+            cell = Cell(source, self.cell_count, settings, in_session, is_last, setup, self.workspace.cell_file_tag)
             await self.workspace.before_cell(cell.file_name)
             self.kernels.transcript.begin(cell.number, listener)
             with span("cell", sandbox=self.id, cell=cell.number, language=settings.language) as attributes:
-                if self._services.tools:
-                    self._services.tools.join_trace()
+                if self.services.tools:
+                    self.services.tools.join_trace()
                 run = await drive(cell, kernel, self.kernels.transcript, self._stop_request)
                 attributes.update(status=run.outcome.status.value, exit_code=run.outcome.exit_code)
         finally:
@@ -115,17 +119,21 @@ class ClaimedSandbox:
     def can_have_had_effect(self, run: Run) -> bool:
         """A cell could hide that it had begun, so the word of its kernel is not enough."""
         # In a container, that word also passes through pid 1, and may have died with it.
-        is_word_reliable = self._factory.runtime.forks and not self._services.reach_outside
+        is_word_reliable = self._factory.runtime.forks and not self.services.reach_outside
         return run.has_begun or not run.transcript.is_empty or not is_word_reliable
+
+    async def new_limits_hit(self) -> Counter[str]:
+        """Those that have been met since this was last asked."""
+        before = self._limits_hit
+        self._limits_hit = await self._sandbox.limits_hit()
+        return self._limits_hit - before
 
     async def collect(self, run: Run) -> Result:
         """Gather what the cell left into its result. Later output belongs to the next cell."""
         self.kernels.new_transcript()
-        if self._services.tools:
-            self._services.tools.hand_over(run)
-        limits_hit = await self._sandbox.limits_hit()
-        run.limits_hit = limits_hit - self._limits_hit
-        self._limits_hit = limits_hit
+        if self.services.tools:
+            self.services.tools.hand_over(run)
+        run.limits_hit = await self.new_limits_hit()
         with span("collect", sandbox=self.id, cell=run.cell.number):
             result, closing_chunks = await self._build_result(run)
         for chunk in closing_chunks:
@@ -193,7 +201,8 @@ class ClaimedSandbox:
     async def _tear_down(self) -> None:
         await asyncio.sleep(_TEARDOWN_DELAY_SECONDS)
         await self.shut_down()
-        await self._services.close()
+        await self.services.close()
+        await self.part_port.close()
         async with self.lock:  # Files may still be on their way in or out.
             await self._factory.close_sandbox(self._sandbox)
         self.workspace.after_cell()  # A kernel may have written its file just as it was killed.

@@ -52,7 +52,7 @@ class SandboxFactory:
         self.image = started.image
         self._started = started
         self._package_sets: dict[tuple[str, tuple[str, ...]], PackageSet] = {}  # By language and requirements.
-        self._shelves = Shelves(started.image.folder / "packages")
+        self.shelves = Shelves(started.image.folder / "packages")
         self._shelves_in_use: dict[Sandbox, Shelf] = {}
         self._sweeper = CellFileSweeper(workdir) if workdir else None
 
@@ -100,7 +100,7 @@ class SandboxFactory:
         sets = await self.install_packages(settings)
         with span("sandbox.create", runtime=self._started.name) as attributes, contextlib.ExitStack() as on_failure:
             async with _starting():
-                shelf = self._shelves.new(sets)
+                shelf = self.shelves.new(sets)
                 on_failure.callback(shelf.remove)
                 sandbox = await self.runtime.create(Limits.of(settings), shelf.mounts)
             on_failure.pop_all()
@@ -143,7 +143,7 @@ class SandboxFactory:
 
     async def close(self) -> None:
         await self.runtime.close()
-        await in_thread(self._shelves.close)
+        await in_thread(self.shelves.close)
         if self._sweeper:
             await in_thread(self._sweeper.close)
         self.image.in_use.close()

@@ -44,7 +44,7 @@ class Kernels:
         reply = await self._by_language[language].ask("shadow_request")
         if reply.get("is_shadowed"):
             _log.debug("Sandbox %s needs a bare kernel, as a file shadows a preloaded module", self._sandbox.id)
-            self._forget(language)
+            self.forget(language)
             await self._start(templates.bare(language))
         return self._by_language[language]
 
@@ -56,9 +56,13 @@ class Kernels:
             yield
         finally:
             if language in self._by_language:
-                self._forget(language)
+                self.forget(language)
             if kept:
                 self._by_language[language] = kept
+
+    def started(self) -> dict[str, Kernel]:
+        """By language. Some may have died since the last cell."""
+        return dict(self._by_language)
 
     def with_state(self) -> list[str]:
         return [name for name, kernel in self._by_language.items() if kernel.has_state and kernel.exit_code is None]
@@ -69,7 +73,7 @@ class Kernels:
         if kernel is None or kernel.exit_code is not None:
             return
         if not kernel.has_state:  # The next one starts with the packages in place.
-            self._forget("python")
+            self.forget("python")
             return
         reply = await kernel.ask("replaced_request", {"folder": folder})
         if reply.get("modules"):
@@ -87,13 +91,14 @@ class Kernels:
     def forget_dead(self) -> frozenset[str]:
         """Return the languages that have lost their state."""
         dead = [language for language, kernel in self._by_language.items() if kernel.exit_code is not None]
-        return self._forget(*dead)
+        return self.forget(*dead)
 
     def forget_all(self) -> frozenset[str]:
         """Return the languages that have lost their state."""
-        return self._forget(*self._by_language)
+        return self.forget(*self._by_language)
 
-    def _forget(self, *languages: str) -> frozenset[str]:
+    def forget(self, *languages: str) -> frozenset[str]:
+        """End their kernels, and return those that had a state."""
         kernels = {language: self._by_language.pop(language) for language in languages}
         for kernel in kernels.values():
             kernel.close()

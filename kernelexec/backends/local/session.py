@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelexec.backends.local.capacity import Capacity
 from kernelexec.backends.local.claimed import ClaimedSandbox
+from kernelexec.backends.local.packages import SessionPackages
+from kernelexec.backends.local.restoring import Restoring
+from kernelexec.backends.local.saving import Saving, Untold
+from kernelexec.backends.local.staging import Staged, staging_file
 from kernelexec.backends.protocol import BackendSession, Uploads
 from kernelexec.common.languages import LANGUAGES
-from kernelexec.common.telemetry import ignoring
+from kernelexec.common.tasks import seen_out
+from kernelexec.common.telemetry import ignoring, span
 from kernelexec.common.text import clip, plain
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import ClosedError, KernelExecError
+from kernelexec.errors import ClosedError, InputError, KernelExecError
 from kernelexec.execution.cell import Run
 from kernelexec.execution.source import Source
-from kernelexec.result import Listener, Result
+from kernelexec.result import Listener, Lost, Result
+from kernelexec.snapshots.file import Writer, failing_as
+from kernelexec.snapshots.manifest import Manifest, Packages
+from kernelexec.snapshots.reports import notice_of
 
 _T = TypeVar("_T")
+# Opens so many sessions like this one, from the snapshot that its second argument makes.
+Branch = Callable[[int, Callable[[], Awaitable[Staged]]], Awaitable[Sequence["LocalSession"]]]
 _log = logging.getLogger(__name__)
 _FINISH_SECONDS = 1.0  # For threads and exit handlers. Jupyter gives a kernel little more to shut down.
 
@@ -36,12 +48,19 @@ def _state_notice(run: Run) -> str | None:
 
 
 class LocalSession(BackendSession):
-    def __init__(self, sandbox: ClaimedSandbox, settings: Settings, capacity: Capacity) -> None:
+    def __init__(self, sandbox: ClaimedSandbox, settings: Settings, capacity: Capacity, branch: Branch) -> None:
         self._sandbox = sandbox
         self._kernels = sandbox.kernels
         self._workspace = sandbox.workspace
         self._settings = settings
         self._capacity = capacity
+        self._branch = branch
+        self._packages = SessionPackages(sandbox, settings)
+        self._untold = Untold()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._sandbox.is_alive
 
     def _settings_for(self, changes: Mapping[str, Any]) -> Settings:
         settings = self._settings.replace(changes)
@@ -51,7 +70,7 @@ class LocalSession(BackendSession):
     def _check_alive(self) -> None:
         self._sandbox.check_open()
         if not self._sandbox.is_alive:
-            raise ClosedError("The session's sandbox was killed from outside. Open a new session.")
+            raise ClosedError("The session's sandbox was killed from outside.")
 
     async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         settings = self._settings_for(changes)
@@ -80,7 +99,13 @@ class LocalSession(BackendSession):
         notice = _state_notice(run)
         if notice:
             run.transcript.add_notice(notice)
-        return await self._sandbox.collect(run)
+        untold, self._untold = self._untold, Untold()
+        if untold.lost:
+            run.transcript.notices.insert(0, notice_of(untold.lost))
+        result = await self._sandbox.collect(run)
+        result.lost = list(untold.lost)
+        result.state_lost |= untold.is_rolled_back
+        return result
 
     async def complete(self, code: str, cursor: int | None = None, *, language: str | None = None) -> dict[str, Any]:
         return await self._ask(language, "complete_request", {"code": code, "cursor_pos": cursor})
@@ -99,23 +124,48 @@ class LocalSession(BackendSession):
     async def install(
         self, packages: Sequence[str] | None = None, *, r_packages: Sequence[str] | None = None
     ) -> dict[str, list[str]]:
-        asked = self._settings.replace({"packages": packages or (), "r_packages": r_packages or ()})
-        shelf = self._sandbox.shelf
         async with self._sandbox.lock:
             self._check_alive()
-            # What has been added keeps its version, as it may be loaded.
-            changes = {
-                "packages": asked.packages and (*self._settings.packages, *shelf.pins("python"), *asked.packages),
-                "r_packages": asked.r_packages and (*shelf.pins("r"), *asked.r_packages),
-            }
-            sets = await self._sandbox.open_packages(self._settings.replace(changes))
-            new_sets = {name: chosen for name, chosen in sets.items() if list(chosen.pins) != shelf.pins(name)}
-            folders = {language: await in_thread(shelf.stock, chosen) for language, chosen in new_sets.items()}
-            if "python" in folders:
-                await self._kernels.make_way_for(folders["python"])
-            for language, chosen in new_sets.items():
-                shelf.put_in_force(language, chosen)
-        return {"packages": shelf.pins("python"), "r_packages": shelf.pins("r")}
+            await self._packages.add(Packages.model_construct(packages=packages or (), r_packages=r_packages or ()))
+        return {name: list(pins) for name, pins in self._packages.pins}
+
+    async def save(self, writer: Writer) -> Manifest:
+        async def work() -> Manifest:
+            async with self._capacity.turn(self._sandbox.lock):
+                return await self._save(writer, self._settings.env)
+
+        # If this is cancelled, the kernel's answer must still be waited for, or it would be taken for the next.
+        return await seen_out(work())
+
+    async def _save(self, writer: Writer, secrets: Mapping[str, str]) -> Manifest:
+        self._check_alive()
+        with span("session.save", sandbox=self._sandbox.id):
+            return await Saving(self._sandbox, self._settings, writer, secrets).run(self._packages, self._untold)
+
+    async def fork(self, count: int) -> Sequence[LocalSession]:
+        if self._settings.workdir:
+            raise InputError("A session with a workdir cannot be forked, as its branches would share that folder.")
+
+        async def save_to(path: Path) -> Staged:
+            with failing_as("write the snapshot"), path.open("r+b") as file:
+                writer = Writer(file, self._settings.max_snapshot_bytes, has_checksum=False)
+                return Staged(path, await self._save(writer, secrets={}))  # The branches are given the same ones.
+
+        async def work() -> Sequence[LocalSession]:
+            async with self._capacity.turn(self._sandbox.lock):
+                with staging_file(self._sandbox.shelves) as path:
+                    return await self._branch(count, functools.partial(save_to, path))
+
+        return await seen_out(work(), undo=lambda branches: asyncio.gather(*(branch.close() for branch in branches)))
+
+    async def restore(self, staged: Staged, lost: Sequence[Lost]) -> None:
+        """In a new session. `lost` is what is known to be so already."""
+        async with self._sandbox.lock:
+            with span("session.restore", sandbox=self._sandbox.id):
+                lost = [*staged.manifest.lost, *lost, *await self._packages.repeat(staged.manifest)]
+                lost += await Restoring(self._sandbox, self._settings, staged).run()
+        self.lost = list(dict.fromkeys(lost))
+        self._untold = Untold(self.lost, staged.manifest.is_rolled_back)
 
     async def upload(self, files: Uploads) -> None:
         await self._between_cells(self._workspace.upload, files)
@@ -155,9 +205,10 @@ class LocalSession(BackendSession):
             await self._forget_everything()
             return await self._workspace.names_changed_since_last_cell()
 
-    async def close(self) -> None:
+    async def close(self, *, is_saved: bool = False) -> None:
         try:
-            if self._settings.workdir and not self._sandbox.lock.locked():  # There, unwritten data would be missed.
+            # In a workdir, unwritten data would be missed.
+            if self._settings.workdir and not is_saved and not self._sandbox.lock.locked():
                 with ignoring((KernelExecError, OSError), _log, "finishing a session"):
                     await self.finish()
         finally:

@@ -1,16 +1,19 @@
 """The host folder that a sandbox sees as /opt/packages. The host can add to it while the sandbox runs.
 
-It holds package sets, and a link named `python` or `r` to the set in force for each.
+It holds package sets, and a link named `python` or `r` to the set in force for each. While a
+snapshot is restored, it has that too.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelexec.common.telemetry import ignoring
@@ -59,6 +62,19 @@ class Shelf:
                 raise PackageError(f"Cannot store packages in {self._folder}: {error!s:.300}.") from None
         return f"{PACKAGES}/{copy.name}"
 
+    @contextlib.contextmanager
+    def showing(self, file: Path) -> Iterator[str | None]:
+        """Yield the path by which the sandbox can read `file`, or None if the shelf cannot be added to."""
+        if self._folder is None:
+            yield None
+            return
+        link = _unlisted_folder(self._folder) / file.name
+        os.link(file, link)
+        try:
+            yield f"{PACKAGES}/{link.relative_to(self._folder)}"
+        finally:
+            shutil.rmtree(link.parent, ignore_errors=True)  # A kernel that has mapped the file keeps it.
+
     def put_in_force(self, language: str, chosen: PackageSet) -> None:
         assert self._folder
         draft = self._folder / ".link"
@@ -86,5 +102,24 @@ class Shelves:
     def new(self, sets: Sets) -> Shelf:
         return Shelf(self._folder / str(next(self._numbers)) if self._is_writable else None, sets)
 
+    def new_file(self) -> Path:
+        """An empty file that any of the shelves can show. The caller removes it."""
+        if not self._is_writable:
+            descriptor, name = tempfile.mkstemp()
+            os.close(descriptor)
+            return Path(name)
+        path = _unlisted_folder(self._folder) / secrets.token_hex(16)
+        path.touch()
+        path.chmod(0o644)
+        return path
+
     def close(self) -> None:
         self._janitor.sweep()
+
+
+def _unlisted_folder(parent: Path) -> Path:
+    """A sandbox may run as another user, so its files are kept from the host's other users by their names alone."""
+    folder = parent / ".snapshots"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o711)
+    return folder

@@ -5,6 +5,8 @@ A fork costs more the more is loaded, so a cell that names no large library gets
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.sandbox.protocol import Template
 
@@ -27,7 +29,11 @@ def for_cell(language: str, code: str) -> Template:
     return light(language)
 
 
-def for_session(language: str) -> Template:
-    """Most sessions come to use a data library, and have many cells to make up for a heavier fork."""
+def for_session(language: str, libraries: Sequence[str] = ()) -> Template:
+    """Most sessions come to use a data library, and have many cells to make up for a heavier fork.
+
+    `libraries` are those that the session is known to use.
+    """
     preloads = LANGUAGES[language].preloads
-    return Template(language, preloads[-1].libraries) if preloads else light(language)
+    wanted = for_cell(language, " ".join(libraries))
+    return Template(language, preloads[-1].libraries) if preloads and not wanted.libraries else wanted

@@ -109,6 +109,10 @@ class Workspace:
     async def changes_since_last_cell(self) -> dict[str, Stamp]:
         return self._scan_for_changes() if self.files.are_few() else await in_thread(self._scan_for_changes)
 
+    async def take_stock(self) -> None:
+        """The files as they are now are no cell's doing."""
+        await self.changes_since_last_cell()
+
     async def names_changed_since_last_cell(self) -> list[str]:
         changed = await self.changes_since_last_cell()
         renamed = readable_names(self.known_names)

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
 from kernelexec.backends.local.backend import LocalBackend
-from kernelexec.backends.protocol import BackendSession, Offer, SandboxRequest, Upload, Uploads
+from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.backends.ray.member import Member
+from kernelexec.backends.ray.session import RaySession, loaded
 from kernelexec.common.tasks import detached_task
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import CapacityError, ClosedError, InputError, KernelExecError, RemoteError
+from kernelexec.errors import CapacityError, InputError, KernelExecError, RemoteError
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
+from kernelexec.snapshots.manifest import Manifest
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -33,15 +33,13 @@ _EMPTY_CLUSTER_SECONDS = 30
 _CLOSE_SECONDS = 10
 
 
-async def _loaded(files: Uploads) -> Uploads:
-    """A path means nothing on another machine."""
-    if not any(isinstance(upload.source, Path) for upload in files.values()):
-        return files
-    return await in_thread(lambda: {name: Upload(file.read(), file.executable) for name, file in files.items()})
+def _load_with_sessions(member: Member) -> float:
+    return (member.open_sessions + member.running_calls) / member.pool_size
 
 
 class RayBackend:
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self._given_settings = settings.model_dump(exclude_unset=True)  # Each node has its own defaults.
         self._checker = LocalBackend(settings)  # It never starts a sandbox.
         self._members: dict[str, Member] = {}
@@ -63,6 +61,8 @@ class RayBackend:
     def _update_members(self, nodes: list[dict[str, Any]]) -> None:
         # A node without CPUs, as a head often is, is not meant to do work.
         workers = {node["NodeID"]: node for node in nodes if node["Alive"] and node["Resources"].get("CPU")}
+        for node_id in self._members.keys() - workers.keys():
+            self._members[node_id].has_left = True
         self._members = {
             node_id: self._members.get(node_id) or Member(node, self._given_settings)
             for node_id, node in workers.items()
@@ -106,7 +106,7 @@ class RayBackend:
 
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
         self.check(request)
-        request = replace(request, files=await _loaded(request.files))
+        request = replace(request, files=await loaded(request.files))
         result: Result = await self._on_least_loaded(
             lambda member: member.running_calls / member.pool_size,
             lambda member: member.invoke(None, "call", source=source, request=request, listener=listener),
@@ -114,10 +114,14 @@ class RayBackend:
         return result
 
     async def open(self, request: SandboxRequest) -> RaySession:
-        request = replace(request, files=await _loaded(request.files))
+        request = replace(request, files=await loaded(request.files))
+        return await self._on_least_loaded(_load_with_sessions, lambda member: RaySession(member).open(request))
+
+    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> RaySession:
+        self.check(request)
+        request = replace(request, files=await loaded(request.files))
         return await self._on_least_loaded(
-            lambda member: (member.open_sessions + member.running_calls) / member.pool_size,
-            lambda member: RaySession(member).open(request),
+            _load_with_sessions, lambda member: RaySession(member).resume(request, snapshot, manifest)
         )
 
     async def image_record(self, image_id: str) -> dict[str, Any] | None:
@@ -134,35 +138,3 @@ class RayBackend:
             with ignoring((KernelExecError, TimeoutError), _log, "closing a node's sandboxes"):
                 await asyncio.wait_for(member.invoke(None, "close"), _CLOSE_SECONDS)
             member.kill()
-
-
-class RaySession(BackendSession):
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._id = secrets.token_hex(16)
-        self._cell_order = asyncio.Lock()
-
-    async def _forward(self, method: str, **arguments: Any) -> Any:
-        return await self._member.invoke(self._id, method, **arguments)
-
-    async def open(self, request: SandboxRequest) -> RaySession:
-        self._member.open_sessions += 1
-        try:
-            await self._forward("open", request=request)
-        except BaseException:
-            await self.close()
-            raise
-        return self
-
-    async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
-        async with self._cell_order:
-            result: Result = await self._forward("run", source=source, changes=changes, listener=listener)
-        return result
-
-    async def upload(self, files: Uploads) -> None:
-        await self._forward("upload", files=await _loaded(files))
-
-    async def close(self) -> None:
-        self._member.open_sessions -= 1
-        with ignoring(ClosedError, _log, "closing a session"):
-            await self._forward("close")

@@ -26,6 +26,7 @@ class Member:
     def __init__(self, node: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         self.name = f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})"
         self.pool_size = 0  # 0 until the node is ready, and again after a failure.
+        self.has_left = False
         self.running_calls = 0
         self.open_sessions = 0
         self.failure: Exception | None = None

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import secrets
+import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 from kernelexec.backends.local.backend import LocalBackend
 from kernelexec.backends.output_queue import OutputQueue
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
+from kernelexec.common.threads import in_thread
 from kernelexec.config import load_settings
 from kernelexec.errors import ClosedError, KernelExecError
-from kernelexec.result import Chunk
+from kernelexec.result import Chunk, Lost
+from kernelexec.snapshots.file import Writer, failing_as
+from kernelexec.snapshots.manifest import Manifest
 
 _POLL_SECONDS = 5
 _UNREAD_STREAM_SECONDS = 600
@@ -32,6 +39,10 @@ class NodeActor:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._backend = LocalBackend(load_settings(**settings))
         self._sessions: dict[str, BackendSession] = {}
+        # Those on their way to or from the caller, by the session's id.
+        self._snapshots: defaultdict[str, BinaryIO] = defaultdict(tempfile.TemporaryFile)
+        names = ("open", "resume", "save", "fork", "close", "put_piece", "get_piece", "drop_pieces")
+        self._own_session_methods = {name: getattr(self, f"_{name}") for name in names}
         self._streams: defaultdict[str, _Stream] = defaultdict(_Stream)
 
     async def invoke(
@@ -51,13 +62,51 @@ class NodeActor:
                 self._end_stream(stream_id)
 
     async def _invoke_session(self, session_id: str, method: str, arguments: dict[str, Any]) -> Any:
-        if method == "open":
-            self._sessions[session_id] = await self._backend.open(**arguments)
-            return None
+        own_method = self._own_session_methods.get(method)
+        if own_method:
+            with failing_as("keep the snapshot in a Ray node's temporary folder"):
+                return await own_method(session_id, **arguments)
+        return await getattr(self._session(session_id), method)(**arguments)
+
+    def _session(self, session_id: str) -> BackendSession:
         if session_id not in self._sessions:
-            raise ClosedError("The session is closed, or was lost when its node restarted. Open a new one.")
-        session = self._sessions.pop(session_id) if method == "close" else self._sessions[session_id]
-        return await getattr(session, method)(**arguments)
+            raise ClosedError("The session is closed, or was lost when its node restarted.")
+        return self._sessions[session_id]
+
+    async def _open(self, session_id: str, request: SandboxRequest) -> None:
+        self._sessions[session_id] = await self._backend.open(request)
+
+    async def _put_piece(self, session_id: str, piece: bytes) -> None:
+        await in_thread(self._snapshots[session_id].write, piece)
+
+    async def _get_piece(self, session_id: str, offset: int, size: int) -> bytes:
+        self._session(session_id)  # If the actor has restarted, the snapshot has gone too.
+        return await in_thread(os.pread, self._snapshots[session_id].fileno(), size, offset)
+
+    async def _drop_pieces(self, session_id: str) -> None:
+        if session_id in self._snapshots:
+            self._snapshots.pop(session_id).close()
+
+    async def _resume(self, session_id: str, request: SandboxRequest, manifest: Manifest) -> Sequence[Lost]:
+        with self._snapshots.pop(session_id) as snapshot:
+            self._sessions[session_id] = await self._backend.resume(request, snapshot, manifest)
+        return self._sessions[session_id].lost
+
+    async def _save(self, session_id: str, limit: int) -> Manifest:
+        snapshot = self._snapshots[session_id]
+        manifest = await self._session(session_id).save(Writer(snapshot, limit, has_checksum=False))
+        snapshot.flush()
+        return manifest
+
+    async def _fork(self, session_id: str, count: int) -> list[tuple[str, Sequence[Lost]]]:
+        branches = {secrets.token_hex(16): branch for branch in await self._session(session_id).fork(count)}
+        self._sessions |= branches
+        return [(branch_id, branch.lost) for branch_id, branch in branches.items()]
+
+    async def _close(self, session_id: str, is_saved: bool) -> None:
+        await self._drop_pieces(session_id)
+        if session_id in self._sessions:
+            await self._sessions.pop(session_id).close(is_saved=is_saved)
 
     def _end_stream(self, stream_id: str) -> None:
         stream = self._streams[stream_id]
