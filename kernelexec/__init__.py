@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kernelexec.api.blocking import Interpreter, Session, run
     from kernelexec.api.connecting import connect, connect_async
     from kernelexec.api.interpreter import AsyncInterpreter
+    from kernelexec.api.keeping.base import SessionInfo
     from kernelexec.api.session import AsyncSession
     from kernelexec.backends.protocol import Offer
     from kernelexec.config import Settings
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         PackageError,
         RemoteError,
         SandboxError,
+        SnapshotError,
     )
     from kernelexec.result import (
         Attachment,
@@ -31,23 +33,27 @@ if TYPE_CHECKING:
         CellTimeoutError,
         Chunk,
         ErrorInfo,
+        Lost,
         Result,
         Status,
         ToolCall,
     )
+    from kernelexec.snapshots.reports import Snapshot
 
 __version__ = "0.1.0"
 __all__ = [
     "AsyncInterpreter", "AsyncSession", "Attachment", "CapacityError", "CellError", "CellTimeoutError", "Chunk",
-    "ClosedError", "ErrorInfo", "ImageError", "InputError", "Interpreter", "KernelExecError", "MissingFileError",
-    "NotebookError", "Offer", "PackageError", "RemoteError", "Result", "SandboxError", "Session", "Settings",
-    "Status", "ToolCall", "connect", "connect_async", "run",
+    "ClosedError", "ErrorInfo", "ImageError", "InputError", "Interpreter", "KernelExecError", "Lost",
+    "MissingFileError", "NotebookError", "Offer", "PackageError", "RemoteError", "Result", "SandboxError", "Session",
+    "SessionInfo", "Settings", "Snapshot", "SnapshotError", "Status", "ToolCall", "connect", "connect_async", "run",
 ]  # fmt: skip
 _HOMES = (
     "errors",
     "result",
+    "snapshots.reports",
     "config",
     "backends.protocol",
+    "api.keeping.base",
     "api.blocking",
     "api.connecting",
 )  # The quickest to import first.

@@ -17,9 +17,10 @@ from kernelexec.agents.prompts import TOOL_NAME
 from kernelexec.agents.tool import CodeTool
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.api.options import CallOptions
-from kernelexec.api.registry import SessionRegistry
 from kernelexec.api.session import AsyncSession
 from kernelexec.common.text import plain
+from kernelexec.config import Settings
+from kernelexec.config.settings import DAY_SECONDS, IDLE_SECONDS
 from kernelexec.errors import InputError, KernelExecError
 from kernelexec.result import Chunk, Result
 
@@ -63,14 +64,15 @@ class McpTools:
     def __init__(
         self,
         box: AsyncInterpreter,
-        sessions: SessionRegistry | None,
         outlet: Outlet,
         handlers: Mapping[str, Any],
+        *,
+        has_sessions: bool,
         **options: Unpack[CallOptions],
     ) -> None:
         """`handlers` are further keywords for MCP's `Server`, and `options` are for each call or session."""
         self._box = box
-        self._sessions = sessions
+        self._has_sessions = has_sessions
         self._outlet = outlet
         self._options = options
         self._warming: asyncio.Task[None] | None = None
@@ -94,14 +96,14 @@ class McpTools:
     async def _list_tools(self, _context: object, _params: object) -> types.ListToolsResult:
         offer = self._stateless_tool.offer
         code_tool = types.Tool(name=TOOL_NAME, description=self._stateless_tool.description, input_schema=schema(offer))
-        if self._sessions is None:
+        if not self._has_sessions:
             return types.ListToolsResult(tools=[code_tool])
         code_tool.input_schema["properties"]["session"] = _HANDLE
         code_tool.description = (
             f"{code_tool.description}\nTo keep state, pass `session`. Variables and files then last between "
             f"calls, and each cell may run for {offer.settings.budget(session=True):g} seconds."
         )
-        return types.ListToolsResult(tools=[code_tool, *_session_tools(self._sessions.idle_seconds)])
+        return types.ListToolsResult(tools=[code_tool, *_session_tools(offer.settings)])
 
     async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
         progress = _Progress(context)
@@ -128,21 +130,21 @@ class McpTools:
         warming.result()
 
     async def _answer(self, name: str, arguments: dict[str, Any], progress: _Progress) -> Answer:
-        sessions = self._sessions
-        session_id = str(arguments.pop("session", None) or "") if sessions is not None else ""
+        session_id = str(arguments.pop("session", None) or "") if self._has_sessions else ""
         if name == TOOL_NAME and not session_id:
             return await self._run(CodeTool(self._box, max_retries=None, **self._options), arguments, progress)
-        if sessions is None or name not in (TOOL_NAME, "start_session", "export_notebook", "close_session"):
+        if not self._has_sessions or name not in (TOOL_NAME, "start_session", "export_notebook", "close_session"):
             raise InputError(f"There is no tool {name!r}.")
         if name == "start_session":
-            return Answer([await sessions.add(self._box.session(**self._options))])
+            session = await self._box.session(**self._options)
+            return Answer([session.id])
+        session = await self._box.attach(session_id, tools=self._options.get("tools"))
         if name == "close_session":
-            await sessions.close(session_id)
+            await session.close()
             return Answer(["The session is closed."])
-        with sessions.use(session_id) as session:
-            if name == "export_notebook":
-                return Answer([await self._outlet.hand_over_notebook(session_id, session)])
-            return await self._run(CodeTool(session, max_retries=None), arguments, progress)
+        if name == "export_notebook":
+            return Answer([await self._outlet.hand_over_notebook(session_id, session)])
+        return await self._run(CodeTool(session, max_retries=None), arguments, progress)
 
     async def _run(self, tool: CodeTool, arguments: dict[str, Any], progress: _Progress) -> Answer:
         turn_id = str(progress.context.request_id)
@@ -153,12 +155,14 @@ class McpTools:
         return answer
 
 
-def _session_tools(idle_seconds: float) -> list[types.Tool]:
+def _session_tools(settings: Settings) -> list[types.Tool]:
+    seconds = settings.keep_for if settings.state_dir else settings.idle_seconds or IDLE_SECONDS
+    days = seconds / DAY_SECONDS
+    idle_time = f"{days:.0f} idle days" if days >= 2 else f"{seconds:g} idle seconds"
     return [
         types.Tool(
             name="start_session",
-            description=f"Starts a session for {TOOL_NAME}, and returns its handle. "
-            f"It expires after {idle_seconds:g} idle seconds.",
+            description=f"Starts a session for {TOOL_NAME}, and returns its handle. It expires after {idle_time}.",
             input_schema={"type": "object", "properties": {}},
         ),
         types.Tool(

@@ -9,14 +9,14 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from kernelexec.api.interpreter import AsyncInterpreter
-from kernelexec.api.options import CallOptions, MapOptions, RunOptions
+from kernelexec.api.options import AttachOptions, CallOptions, MapOptions, RunOptions
 from kernelexec.api.portal import run_without_loop
 from kernelexec.api.session import AsyncSession
 from kernelexec.config import ENV_PREFIX
 from kernelexec.config.keywords import InterpreterKeywords, StrPath
 from kernelexec.config.scope import Layer
 from kernelexec.config.settings import names_in
-from kernelexec.result import Result
+from kernelexec.result import Lost, Result
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -59,10 +59,33 @@ class Session:
     interrupt = _blocking(AsyncSession.interrupt)
     reset = _blocking(AsyncSession.reset)
     finish = _blocking(AsyncSession.finish)
+    save = _blocking(AsyncSession.save)
     offer = _blocking(AsyncSession.offer)
     notebook = _blocking(AsyncSession.notebook)
     save_notebook = _blocking(AsyncSession.save_notebook)
     close = _blocking(AsyncSession.close)
+
+    @property
+    def id(self) -> str:
+        """What `attach` finds this session by. Whoever has it can use the session. Reading it opens the session."""
+        return self.aio.id
+
+    @property
+    def lost(self) -> list[Lost]:
+        """What did not come along when this was resumed, forked or last revived. Reading it wakes the session."""
+        return self.aio.lost
+
+    def fork(self, count: int = 1) -> list[Session]:
+        """Return `count` new sessions that start as this one is, once any running cell has ended.
+
+        Each has its own sandbox, with this one's settings and tools, and outlives it.
+
+        Raises:
+            CapacityError: That many more sessions cannot be open. None was made.
+            SnapshotError: The state is over `max_snapshot_bytes`, or cannot be written.
+            InputError: The session has a `workdir`.
+        """
+        return list(map(Session, run_without_loop(self.aio.fork(count))))
 
     def note(self, markdown: str) -> None:
         """Add a Markdown cell to the notebook, after the cells so far."""
@@ -112,6 +135,7 @@ class Interpreter:
     run = _blocking(AsyncInterpreter.run)
     warm = _blocking(AsyncInterpreter.warm)
     offer = _blocking(AsyncInterpreter.offer)
+    sessions = _blocking(AsyncInterpreter.sessions)
     close = _blocking(AsyncInterpreter.close)
 
     def map(self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[MapOptions]) -> Iterator[Result]:
@@ -139,6 +163,31 @@ class Interpreter:
             **options: `files`, `tools`, `on_tool_call` and settings, as for `run`. They hold for every cell.
         """
         return Session(self.aio.session(**options))
+
+    def resume(self, snapshot: StrPath, **options: Unpack[CallOptions]) -> Session:
+        """Open a new session from a snapshot.
+
+        Args:
+            snapshot: What `Session.save` returned, or its path. The file is only read, and can be resumed again.
+            **options: As for `session`. A snapshot brings no settings, variables of `env` or tools.
+
+        Raises:
+            SnapshotError: The file is missing, damaged or too large, or its files do not fit the limits.
+            PackageError: Its extra packages could not be installed.
+        """
+        return Session(self.aio.resume(snapshot, **options)).__enter__()
+
+    def attach(self, session_id: str, **options: Unpack[AttachOptions]) -> Session:
+        """Return the session that has this id, whether it is awake or parked.
+
+        Args:
+            session_id: Its `Session.id`, from this process, an earlier one, or any client of the same server.
+            **options: `env`, `tools` and `on_tool_call`, which are never stored. They hold once it is next revived.
+
+        Raises:
+            ClosedError: It has been closed, has expired, or never was.
+        """
+        return Session(self.aio.attach(session_id, **options)).__enter__()
 
     def __enter__(self) -> Self:
         return self

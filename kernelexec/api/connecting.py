@@ -8,6 +8,7 @@ from typing import Unpack
 
 from kernelexec.api.blocking import Interpreter
 from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.api.keeping.served import ServedKeeper
 from kernelexec.backends.http.backend import HttpBackend
 from kernelexec.config.keywords import CallKeywords
 from kernelexec.config.settings import without_none
@@ -41,4 +42,4 @@ def connect_async(url: str, *, token: str | None = None, **settings: Unpack[Call
     secret = (token or os.environ.get("KERNELEXEC_TOKEN", "")).strip()
     if not (secret and secret.isascii() and secret.isprintable()):
         raise InputError("The server's token is needed, in plain ASCII: pass token=, or set KERNELEXEC_TOKEN.")
-    return AsyncInterpreter.over(lambda: HttpBackend(base_url, secret, without_none(settings)))
+    return AsyncInterpreter.over(lambda: ServedKeeper(HttpBackend(base_url, secret, without_none(settings))))

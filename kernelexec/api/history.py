@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kernelexec.common.sizes import MIB
-from kernelexec.execution.source import without_stdin
-from kernelexec.export.entries import CellRecord, Entry, InputFile
+from kernelexec.export.entries import DROPPED_OUTPUT, CellRecord, Entry, InputFile, without_stdin
 
 MAX_HISTORY_BYTES = 256 * MIB
 _MOST_EMBEDDED_BYTES = 64 * MIB
-_DROPPED = {"output_type": "stream", "name": "stderr", "text": "[Output dropped: the session's history is full.]\n"}
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.inputs: list[InputFile] = []
         self._entries: list[Entry] = []
         self._with_outputs: deque[tuple[int, CellRecord, int]] = deque()  # Each one's index, itself and its size.
         self._output_bytes = 0
         self._embedded_bytes = 0
+        for entry in entries:
+            if isinstance(entry, CellRecord):
+                self.add_cell(entry)
+            elif isinstance(entry, InputFile):
+                self.add_inputs([entry])
+            else:
+                self.add(entry)
 
     def add(self, entry: Entry) -> None:
         self._entries.append(entry)
@@ -40,7 +46,9 @@ class History:
         self.add(record)
         while self._output_bytes > MAX_HISTORY_BYTES:
             index, oldest, freed = self._with_outputs.popleft()
-            self._entries[index] = replace(oldest, outputs=[_DROPPED], invocation=without_stdin(oldest.invocation))
+            self._entries[index] = replace(
+                oldest, outputs=[DROPPED_OUTPUT], invocation=without_stdin(oldest.invocation)
+            )
             self._output_bytes -= freed
 
     def entries(self) -> list[Entry]:

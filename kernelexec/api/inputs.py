@@ -38,6 +38,13 @@ def check_files(files: Files | None) -> dict[str, Upload]:
     return uploads
 
 
+def checked_path(path: object) -> Path:
+    """Of a snapshot. It is made absolute now, as it may be opened later."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise InputError(f"A snapshot is named by its path, not by {type(path).__name__} or with a NUL character.")
+    return Path(os.path.realpath(path))
+
+
 def _named(files: Any) -> Iterable[tuple[str, object]]:
     if isinstance(files, Mapping):
         return files.items()

@@ -7,17 +7,22 @@ import functools
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack
+from pathlib import Path
+from typing import Any, BinaryIO, Self, Unpack
 
-from kernelexec.api.inputs import Files, check_files, while_describing
-from kernelexec.api.options import CallOptions, MapOptions
+from kernelexec.api.inputs import Files, check_files, checked_path, while_describing
+from kernelexec.api.keeping.base import Keeper, RecordedSession, SessionInfo
+from kernelexec.api.keeping.local import LocalKeeper
+from kernelexec.api.lazy import Begin, LazySession
+from kernelexec.api.options import AttachOptions, CallOptions, MapOptions
 from kernelexec.api.portal import CoreTask, OnOutput, Portal, close_when_dropped
 from kernelexec.api.records import complete_result
 from kernelexec.api.session import AsyncSession
-from kernelexec.backends.protocol import Backend, Offer, SandboxRequest
+from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.common.telemetry import span
 from kernelexec.common.text import check_code
+from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings, load_settings
 from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, SandboxKeywords, StrPath
 from kernelexec.config.settings import without_none
@@ -32,13 +37,13 @@ _Call = Callable[[Listener | None], Coroutine[Any, Any, Result]]
 _READ_AHEAD = 4
 
 
-def _local_backend(settings: Settings) -> Backend:
+def _local_keeper(settings: Settings) -> Keeper:
     reason = unsupported_system()
     if reason:
         raise SandboxError(f"Cannot create a sandbox: {reason}")
     from kernelexec.backends.local.backend import LocalBackend  # It can be imported only on Linux.
 
-    return LocalBackend(settings)
+    return LocalKeeper(LocalBackend(settings))
 
 
 def _sandbox_request(options: Mapping[str, Any]) -> SandboxRequest:
@@ -48,6 +53,13 @@ def _sandbox_request(options: Mapping[str, Any]) -> SandboxRequest:
     tools = changes.pop("tools", None)
     hook = changes.pop("on_tool_call", None)
     return SandboxRequest(changes, files, Toolbox(tools, hook) if tools else None)
+
+
+async def _resume(path: Path, keeper: Keeper, request: SandboxRequest) -> RecordedSession:
+    from kernelexec.snapshots.file import open_file
+
+    with await in_thread(open_file, path) as snapshot:
+        return await keeper.resume(snapshot, request)
 
 
 class AsyncInterpreter:
@@ -73,43 +85,46 @@ class AsyncInterpreter:
     """
 
     def __init__(self, *, config: StrPath | None = None, **settings: Unpack[InterpreterKeywords]) -> None:
-        self._attach(functools.partial(_local_backend, load_settings(config, **settings)))
+        self._set_up(functools.partial(_local_keeper, load_settings(config, **settings)))
 
     @classmethod
-    def over(cls, make_backend: Callable[[], Backend]) -> Self:
-        """An interpreter on another backend. `make_backend` is called once in each process that uses it."""
+    def over(cls, make_keeper: Callable[[], Keeper]) -> Self:
+        """An interpreter on another backend. `make_keeper` is called once in each process that uses it."""
         self = cls.__new__(cls)
-        self._attach(make_backend)
+        self._set_up(make_keeper)
         return self
 
-    def _attach(self, make_backend: Callable[[], Backend]) -> None:
+    def _set_up(self, make_keeper: Callable[[], Keeper]) -> None:
         self.portal = Portal()
-        self._make_backend = make_backend
-        self._backends_by_pid = {os.getpid(): make_backend()}
+        self._make_keeper = make_keeper
+        self._keepers_by_pid = {os.getpid(): make_keeper()}
         self._is_closed = False
-        close_when_dropped(self, self._backend.close)
+        close_when_dropped(self, self.keeper.close)
 
     @property
-    def _backend(self) -> Backend:
+    def keeper(self) -> Keeper:
+        """What has this process's backend and sessions. It is for kernelexec's own server."""
         if self._is_closed:
             raise ClosedError("The interpreter is closed.")
         pid = os.getpid()
-        if pid not in self._backends_by_pid:  # A forked child leaves its parent's sandboxes alone.
-            self._backends_by_pid.setdefault(pid, self._make_backend())
-        return self._backends_by_pid[pid]
+        if pid not in self._keepers_by_pid:  # A forked child leaves its parent's sandboxes alone.
+            self._keepers_by_pid.setdefault(pid, self._make_keeper())
+        return self._keepers_by_pid[pid]
 
     def _prepare_call(self, code: object, options: Mapping[str, Any]) -> _Call:
         """Check the input on the caller's thread, and return what the core loop is to run."""
         options = dict(options)
         source = Source.checked(code, *(options.pop(name, None) for name in ("stdin", "args", "script")))
         request = _sandbox_request(options)
-        backend = self._backend
+        keeper = self.keeper
         self.portal.lend_loop(request)
 
         async def call(listener: Listener | None) -> Result:
-            with span("call"):
-                result, inputs = await while_describing(backend.call(source, request, listener), request.files)
-            await complete_result(result, source, backend)
+            async with keeper.turn():
+                with span("call"):
+                    running = keeper.backend.call(source, request, listener)
+                    result, inputs = await while_describing(running, request.files)
+            await complete_result(result, source, keeper.backend)
             result.inputs = inputs
             return result
 
@@ -206,9 +221,51 @@ class AsyncInterpreter:
         Raises:
             InputError: A file or a setting is refused.
         """
+        return self._lazy_session(None, options)
+
+    def resume(self, snapshot: StrPath, **options: Unpack[CallOptions]) -> AsyncSession:
+        """Make a new session from a snapshot. Await it, or it opens on first use.
+
+        Args:
+            snapshot: What `Session.save` returned, or its path. The file is only read, and can be resumed again.
+            **options: As for `session`. A snapshot brings no settings, variables of `env` or tools.
+
+        Raises:
+            SnapshotError: The file is missing, damaged or too large, or its files do not fit the limits.
+            PackageError: Its extra packages could not be installed.
+        """
+        return self._lazy_session(functools.partial(_resume, checked_path(snapshot)), options)
+
+    def attach(self, session_id: str, **options: Unpack[AttachOptions]) -> AsyncSession:
+        """Return the session that has this id, whether it is awake or parked. Await it, or it is found on first use.
+
+        Args:
+            session_id: Its `Session.id`, from this process, an earlier one, or any client of the same server.
+            **options: `env`, `tools` and `on_tool_call`, which are never stored. They hold once it is next revived.
+
+        Raises:
+            ClosedError: It has been closed, has expired, or never was.
+        """
+        others = options.keys() - AttachOptions.__optional_keys__
+        if others:
+            raise InputError(f"attach does not take {min(others)}, as a session keeps the settings that it has.")
+        if not isinstance(session_id, str):
+            raise InputError(f"A session's id is a string, not {type(session_id).__name__}.")
+        wanted = str(session_id).strip()
+        return self._lazy_session(lambda keeper, request: keeper.attach(wanted, request), options, exists=True)
+
+    def _lazy_session(self, begin: Begin | None, options: Mapping[str, Any], *, exists: bool = False) -> AsyncSession:
         request = _sandbox_request(options)
-        self._backend.check(request)
-        return AsyncSession(self._backend, request, self.portal, interpreter=self)
+        self.keeper.backend.check(request)
+        return AsyncSession(LazySession(self.keeper, request, begin, exists=exists), self.portal, interpreter=self)
+
+    async def sessions(self) -> list[SessionInfo]:
+        """Return the sessions that can be attached, the most recently used first.
+
+        Raises:
+            InputError: The server does not let this token list them.
+        """
+        return await self.portal.call(self.keeper.sessions())
 
     async def warm(self, /, code: str = "", **settings: Unpack[CallKeywords]) -> None:
         """Build the image if need be, and wait until spares are ready, so that the next call is fast.
@@ -217,26 +274,34 @@ class AsyncInterpreter:
             code: A cell like those to come. It is not run: the libraries that it names choose the template.
             **settings: As those calls will have them.
         """
-        await self.portal.call(self._backend.warm(check_code(code), _sandbox_request(settings)))
+        await self.portal.call(self.keeper.backend.warm(check_code(code), _sandbox_request(settings)))
 
     async def offer(self, /, *, tools: Tools | None = None, **settings: Unpack[CallKeywords]) -> Offer:
         """Return the settings, languages, packages and tools that a call with these keywords would get."""
-        return await self.portal.call(self._backend.offer(_sandbox_request({"tools": tools, **settings})))
+        return await self.portal.call(self.keeper.offer(_sandbox_request({"tools": tools, **settings})))
 
     def offer_now(self, *, tools: Tools | None = None, **settings: Unpack[CallKeywords]) -> Offer:
         """`offer`, for code that cannot await. It starts no sandbox, so it blocks only briefly."""
-        return CoreTask(self._backend.offer(_sandbox_request({"tools": tools, **settings}))).future.result()
+        return CoreTask(self.keeper.offer(_sandbox_request({"tools": tools, **settings}))).future.result()
 
     async def close(self) -> None:
-        """Kill every sandbox, and return once nothing of them is left. Later calls raise `ClosedError`."""
+        """Kill every sandbox, and return once nothing of them is left. Later calls raise `ClosedError`.
+
+        With a `state_dir`, the open sessions are parked first. Those on a server are left to it.
+        """
         if self._is_closed:
             return
-        backend = self._backend
+        keeper = self.keeper
         self._is_closed = True
-        await self.portal.call(backend.close())
+        await self.portal.call(keeper.close())
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def resume_open_file(box: AsyncInterpreter, snapshot: BinaryIO, options: Mapping[str, Any]) -> AsyncSession:
+    """For the server, whose copy of a snapshot has no name."""
+    return box._lazy_session(lambda keeper, request: keeper.resume(snapshot, request), options)

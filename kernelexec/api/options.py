@@ -1,6 +1,7 @@
 """The keywords that are not settings, for editors and type checkers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 from kernelexec.api.inputs import Files
 from kernelexec.api.portal import OnOutput
@@ -12,6 +13,14 @@ class CallOptions(CallKeywords, total=False):
     """What sets up a call or a session."""
 
     files: Files | None
+    tools: Tools | None
+    on_tool_call: Hook | None
+
+
+class AttachOptions(TypedDict, total=False):
+    """What a session is given that cannot be stored with it."""
+
+    env: Mapping[str, str] | None
     tools: Tools | None
     on_tool_call: Hook | None
 

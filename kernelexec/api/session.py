@@ -1,59 +1,28 @@
-"""`AsyncSession`, with the history that its notebook is made from. blocking.py makes `Session` out of it."""
+"""`AsyncSession`. blocking.py makes `Session` out of it."""
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import os
-from collections.abc import Generator, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from kernelexec.api.history import History
-from kernelexec.api.inputs import Files, check_files, while_describing
+from kernelexec.api.inputs import Files, check_files, checked_path
+from kernelexec.api.keeping.base import RecordedSession
+from kernelexec.api.lazy import LazySession
 from kernelexec.api.portal import CoreTask, OnOutput, Portal, close_when_dropped
-from kernelexec.api.records import complete_result
-from kernelexec.backends.protocol import Backend, BackendSession, Offer, SandboxRequest
+from kernelexec.backends.protocol import Offer
 from kernelexec.backends.session_methods import SessionMethods
 from kernelexec.common.names import check_name
-from kernelexec.common.telemetry import span
 from kernelexec.common.text import check_code
-from kernelexec.common.threads import off_loop
-from kernelexec.errors import ClosedError
+from kernelexec.common.threads import in_thread, off_loop
+from kernelexec.errors import ClosedError, InputError
 from kernelexec.execution.source import Source
-from kernelexec.export.entries import Note, Reset
-from kernelexec.result import Listener, Result, cell_record
+from kernelexec.result import Listener, Lost, Result
+from kernelexec.snapshots.reports import Snapshot
 
-
-class _LazySession:
-    """The backend's session, opened on first use. Its methods run on the core loop."""
-
-    def __init__(self, backend: Backend, request: SandboxRequest) -> None:
-        self.backend = backend
-        self.request = request
-        self.history = History()
-        self._session: BackendSession | None = None
-        self._opening = asyncio.Lock()
-        self._is_closed = False
-
-    async def opened(self) -> BackendSession:
-        async with self._opening:
-            if self._is_closed:
-                raise ClosedError("The session is closed.")
-            if not self._session:
-                with span("session.open"):
-                    self._session, inputs = await while_describing(self.backend.open(self.request), self.request.files)
-                self.history.add_inputs(inputs)
-                self.request = replace(self.request, files={})  # Let go of the files' bytes.
-            return self._session
-
-    async def close(self) -> None:
-        async with self._opening:
-            session = self._session
-            self._session = None
-            self._is_closed = True
-        if session:
-            await session.close()
+_T = TypeVar("_T")
 
 
 class AsyncSession(SessionMethods):
@@ -72,31 +41,46 @@ class AsyncSession(SessionMethods):
         '42\\n'
     """
 
-    def __init__(self, backend: Backend, request: SandboxRequest, portal: Portal, interpreter: object) -> None:
+    def __init__(self, lazy: LazySession, portal: Portal, interpreter: object) -> None:
         self.portal = portal
-        self.uploaded = dict.fromkeys(request.files)  # The names of the files that it was given, in order.
-        self._lazy = _LazySession(backend, request)
+        self._lazy = lazy
         self._interpreter = interpreter  # Which would close if it were dropped.
         self._pid = os.getpid()
-        close_when_dropped(self, self._lazy.close)
+        close_when_dropped(self, lazy.let_go)
 
-    def _prepare(self) -> _LazySession:
+    def _check_process(self) -> None:
         if os.getpid() != self._pid:
-            raise ClosedError("The session belongs to the process that opened it. Open another in this one.")
+            raise ClosedError("The session belongs to the process that opened it. Open or attach one in this process.")
+
+    def _prepare(self) -> LazySession:
+        self._check_process()
         self.portal.lend_loop(self._lazy.request)
         return self._lazy
 
+    async def _use(self, work: Callable[[RecordedSession], Awaitable[_T]]) -> _T:
+        return await self.portal.call(self._prepare().use(work))
+
     async def _forward(self, method: str, **arguments: Any) -> Any:
-        lazy = self._prepare()
+        return await self._use(lambda session: session.forward(method, **arguments))
 
-        async def work() -> Any:
-            session = await lazy.opened()
-            value = await getattr(session, method)(**arguments)
-            if method in ("reset", "finish"):
-                lazy.history.add(Reset())
-            return value
+    @property
+    def id(self) -> str:
+        """What `attach` finds this session by. Whoever has it can use the session. Reading it opens the session."""
+        self._check_process()
+        session = self._lazy.session or CoreTask(self._lazy.opened()).future.result()
+        session.is_named = True
+        return session.id
 
-        return await self.portal.call(work())
+    @property
+    def lost(self) -> list[Lost]:
+        """What did not come along when this was resumed, forked or last revived. Reading it wakes the session."""
+        self._check_process()
+        return CoreTask(self._lazy.lost()).future.result()
+
+    @property
+    def uploaded(self) -> list[str]:
+        """The names of the files that the session has been given, in order."""
+        return list(self._lazy.session.uploaded if self._lazy.session else self._lazy.request.files)
 
     async def open(self) -> None:
         """Make the sandbox now, instead of on first use.
@@ -140,12 +124,7 @@ class AsyncSession(SessionMethods):
 
         async def work(listener: Listener | None) -> Result:
             session = await lazy.opened()
-            with span("session.run"):
-                result = await session.run(source, {"language": language, "timeout": timeout}, listener)
-            await complete_result(result, source, lazy.backend)
-            result.inputs = list(lazy.history.inputs)
-            lazy.history.add_cell(cell_record(result))
-            return result
+            return await session.run(source, {"language": language, "timeout": timeout}, listener)
 
         return await self.portal.stream(work, on_output)
 
@@ -160,33 +139,67 @@ class AsyncSession(SessionMethods):
             InputError: A name is refused, a host file cannot be read, or there is no room.
         """
         uploads = check_files(files if content is None else {check_name(files): content})
-        lazy = self._prepare()
+        await self._use(lambda session: session.upload(uploads))
 
-        async def work() -> None:
-            session = await lazy.opened()
-            _, inputs = await while_describing(session.upload(uploads), uploads)
-            lazy.history.add_inputs(inputs)
+    async def save(self, path: str | os.PathLike[str]) -> Snapshot:
+        """Write a snapshot, once any running cell has ended. The session goes on as it was.
 
-        await self.portal.call(work())
-        self.uploaded |= dict.fromkeys(uploads)
+        It holds the files, each language's state, the extra packages and the notebook so far.
+
+        Args:
+            path: The file to write, which only its owner can read. One that is there is replaced in one step.
+
+        Returns:
+            The path, the size, and what could not be saved.
+
+        Raises:
+            SnapshotError: It would be over `max_snapshot_bytes`, or cannot be written.
+        """
+        from kernelexec.snapshots.file import Draft  # A program that saves nothing need not wait for this import.
+
+        target = checked_path(path)
+
+        async def work(session: RecordedSession) -> Snapshot:
+            with contextlib.closing(await in_thread(Draft, target)) as draft:
+                lost = await session.save(draft.file)
+                size = draft.file.seek(0, os.SEEK_END)
+                await in_thread(draft.commit)
+            return Snapshot(Path(path), size, lost)
+
+        return await self._use(work)
+
+    async def fork(self, count: int = 1) -> list[AsyncSession]:
+        """Return `count` new sessions that start as this one is, once any running cell has ended.
+
+        Each has its own sandbox, with this one's settings and tools, and outlives it.
+
+        Raises:
+            CapacityError: That many more sessions cannot be open. None was made.
+            SnapshotError: The state is over `max_snapshot_bytes`, or cannot be written.
+            InputError: The session has a `workdir`.
+        """
+        if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+            raise InputError(f"fork takes a number of sessions, from 1 up, and not {count!r:.50}.")
+        branches = await self._use(lambda session: session.fork(count))
+        return [AsyncSession(self._lazy.beside(branch), self.portal, self._interpreter) for branch in branches]
 
     async def offer(self) -> Offer:
         """Return the settings, languages, packages and tools that this session has."""
-        return await self.portal.call(self._lazy.backend.offer(self._lazy.request))
+        return await self.portal.call(self._lazy.offer())
 
     def offer_now(self) -> Offer:
         """`offer`, for code that cannot await. It starts no sandbox, so it blocks only briefly."""
-        return CoreTask(self._lazy.backend.offer(self._lazy.request)).future.result()
+        return CoreTask(self._lazy.offer()).future.result()
 
     def note(self, markdown: str) -> None:
         """Add a Markdown cell to the notebook, after the cells so far. This is never awaited."""
-        self._lazy.history.add(Note(check_code(markdown)))
+        CoreTask(self._lazy.note(check_code(markdown)))
 
     async def notebook(self) -> dict[str, Any]:
         """Return the cells so far, with their outputs and input files, as an nbformat notebook."""
         from kernelexec.export.notebook import build_notebook  # nbformat is slow to import.
 
-        entries = self._lazy.history.entries()
+        entries = await self.portal.call(self._lazy.entries())
         return await self.portal.call(off_loop(lambda: build_notebook(entries)))
 
     async def save_notebook(self, path: str | os.PathLike[str]) -> Path:
@@ -201,7 +214,7 @@ class AsyncSession(SessionMethods):
         return await self.portal.call(off_loop(lambda: write_notebook(notebook, path)))
 
     async def close(self) -> None:
-        """Kill the sandbox, with its variables and files. Closing twice does no harm."""
+        """End the session for good, with its variables and files, even if it is parked. Closing twice does no harm."""
         if os.getpid() == self._pid:
             await self.portal.call(self._lazy.close())
 
@@ -214,3 +227,8 @@ class AsyncSession(SessionMethods):
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
+
+
+async def use_recorded(session: AsyncSession, work: Callable[[RecordedSession], Awaitable[_T]]) -> _T:
+    """For the server, which needs more than the public methods."""
+    return await session._use(work)

@@ -9,6 +9,7 @@ import ray
 
 from kernelexec.api.blocking import Interpreter
 from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.api.keeping.local import LocalKeeper
 from kernelexec.backends.ray.backend import RayBackend
 from kernelexec.config import load_settings
 from kernelexec.config.keywords import InterpreterKeywords, StrPath
@@ -43,4 +44,4 @@ def connect_async(
             ray.init(address=address, logging_level=logging.WARNING)
         except (ConnectionError, ValueError) as error:
             raise RemoteError(f"Cannot join the Ray cluster at {address}: {error}") from None
-    return AsyncInterpreter.over(lambda: RayBackend(loaded))
+    return AsyncInterpreter.over(lambda: LocalKeeper(RayBackend(loaded)))

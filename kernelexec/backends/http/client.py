@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from kernelexec import errors
 from kernelexec.backends.output_queue import relay
+from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import InputError, KernelExecError, RemoteError
 from kernelexec.result import Chunk, Listener, Result
@@ -28,8 +29,16 @@ def _error_from(body: Mapping[str, Any]) -> KernelExecError:
     return kind(body["error"]["message"])
 
 
+def encoded(body: Mapping[str, Any]) -> bytes:
+    try:
+        return to_json(body)
+    except ValueError as error:
+        raise InputError(f"Bad setting: {error}") from None
+
+
 class Client:
     def __init__(self, url: str, token: str) -> None:
+        self.errands = BackgroundTasks()  # Requests that no caller waits for.
         self._url = url
         self._token = token
         self._http: aiohttp.ClientSession | None = None
@@ -47,10 +56,7 @@ class Client:
     async def request(self, verb: str, path: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
         """A mapping is sent as JSON, and any other body as it is."""
         is_json = isinstance(body, Mapping)
-        try:
-            data = to_json(body) if is_json else body
-        except ValueError as error:
-            raise InputError(f"Bad setting: {error}") from None
+        data = encoded(body) if is_json else body
         headers = {"Content-Type": "application/json" if is_json else "application/octet-stream"}
         sending = self._connections().request(verb, self._url + path, data=data, headers=headers, allow_redirects=False)
         try:
@@ -94,6 +100,7 @@ class Client:
         raise RemoteError(f"{self._url} ended its answer early. The cell may have run, and was not sent again.")
 
     async def close(self) -> None:
+        await self.errands.wait()
         if self._http:
             await self._http.close()
 

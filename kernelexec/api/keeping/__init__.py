@@ -1,0 +1,1 @@
+"""Where sessions are kept between their uses, and found again by id: in this process, or by a server."""

@@ -1,0 +1,308 @@
+"""A session that this process keeps. It is awake, parked, or has ended."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+from kernelexec.api.history import History
+from kernelexec.api.keeping import parking
+from kernelexec.api.keeping.base import RecordedSession
+from kernelexec.api.keeping.roster import Roster
+from kernelexec.api.keeping.store import Record
+from kernelexec.backends.protocol import BackendSession, SandboxRequest
+from kernelexec.common.tasks import seen_out
+from kernelexec.common.telemetry import error_name, id_of_secret, ignoring, span
+from kernelexec.common.threads import in_thread
+from kernelexec.errors import ClosedError, KernelExecError
+from kernelexec.export.entries import Entry, Note
+from kernelexec.result import Lost
+from kernelexec.snapshots.file import Writer, failing_as
+
+_log = logging.getLogger(__name__)
+_HANDOVER_MARGIN_SECONDS = 60  # On top of the longest cell that the other process could be running.
+_LONGEST_RETRY_SECONDS = 3600
+_INTERRUPT_POLL_SECONDS = 0.05
+
+
+class KeptSession(RecordedSession):
+    _keeper: Roster
+
+    def __init__(self, roster: Roster, session_id: str, request: SandboxRequest) -> None:
+        super().__init__(roster, session_id, request)
+        self.last_used = time.time()
+        self._live: BackendSession | None = None
+        self._place = roster.store.place(session_id) if roster.store else None
+        self._lock = asyncio.Lock()  # Held while it wakes, parks or ends.
+        self._users = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_saved = False  # Its snapshot has all that it has done.
+        self._is_wanted = False  # By another process.
+        self._failures = 0  # To park, since it was last used.
+        self._lost: list[Lost] = []
+        self._ending: str | None = None  # Completes "The session ...".
+
+    async def begin(self, live: BackendSession, entries: Sequence[Entry]) -> None:
+        """For a new session."""
+        self._take(live, entries)
+        async with self._using(changes=False), self._lock:
+            if self._place:
+                with ignoring(OSError, _log, "making a session's place, which is tried again as it is parked"):
+                    await in_thread(self._place.create, self._record())
+        self._tell("was opened")
+
+    def _take(self, live: BackendSession, entries: Sequence[Entry]) -> None:
+        self._live = live
+        self._lost = list(live.lost)
+        self.history = History([*entries, *self.history.entries()])
+        self.uploaded = dict.fromkeys(file.name for file in self.history.inputs)
+        self._keeper.note_awake(self)
+
+    def _record(self) -> Record:
+        return parking.record_of(self._keeper.backend, self.request, list(self.uploaded))
+
+    def _tell(self, event: str, level: int = logging.INFO) -> None:
+        _log.log(level, "Session %s %s", id_of_secret(self.id), event)
+
+    def give(self, request: SandboxRequest) -> None:
+        """The variables and tools of someone who has attached. They hold from the next revival."""
+        variables = {**self.request.changes.get("env", {}), **request.changes.get("env", {})}
+        changes = {**self.request.changes, "env": variables} if variables else self.request.changes
+        self.request = replace(self.request, changes=changes, toolbox=request.toolbox or self.request.toolbox)
+
+    @contextlib.asynccontextmanager
+    async def _using(self, *, changes: bool) -> AsyncIterator[BackendSession]:
+        self._keeper.check_open()
+        self._users += 1
+        try:
+            async with self._lock:
+                live = await self._awake()
+                if changes and self._is_saved:
+                    await self._mark_changed()
+            yield live
+        except ClosedError as error:
+            if self._live is None or self._live.is_alive:
+                raise
+            can_come_back = await self._has_snapshot()
+            advice = "Its next use brings it back from its last snapshot." if can_come_back else "Start a new session."
+            raise ClosedError(f"{error} {advice}") from None
+        finally:
+            self._users -= 1
+            self._failures = 0
+            self.last_used = time.time()
+            self.watch_idleness()
+
+    async def _has_snapshot(self) -> bool:
+        return self._place is not None and await in_thread(self._place.snapshot) is not None
+
+    async def _mark_changed(self) -> None:
+        assert self._place
+        self._is_saved = False
+        with failing_as("use state_dir"), contextlib.suppress(FileNotFoundError):  # The next parking makes it anew.
+            await in_thread(self._place.mark_changed)
+
+    async def _awake(self) -> BackendSession:
+        if self._ending:
+            raise ClosedError(f"The session {self._ending}. Its variables and files are gone: start a new one.")
+        if self._live and not self._live.is_alive and await self._has_snapshot():
+            await self._free_sandbox()
+        if self._live is None:
+            # If the caller gives up, the next one finds it awake.
+            reviving = asyncio.ensure_future(self._revive())
+            try:
+                await asyncio.shield(reviving)
+            except asyncio.CancelledError:
+                await asyncio.gather(reviving, return_exceptions=True)
+                raise
+        assert self._live
+        return self._live
+
+    async def _revive(self) -> None:
+        assert self._place
+        with self._keeper.room_for(1), span("session.revive"):
+            try:
+                await self._claim()
+                async with self._keeper.turn():
+                    live, entries = await parking.revive(self._place, self._keeper.backend, self.request)
+                self._is_saved = self._place.is_current()
+            except BaseException:
+                self._place.unlock()
+                raise
+            self._take(live, entries)
+        self._tell("was revived" if self._is_saved else "was revived from an earlier snapshot, after a hard stop")
+
+    async def _claim(self) -> None:
+        assert self._place
+        await parking.claim(self._place, self._keeper.settings.max_timeout + _HANDOVER_MARGIN_SECONDS)
+
+    async def _free_sandbox(self) -> None:
+        assert self._live
+        live, self._live = self._live, None
+        self.history = History()
+        self._keeper.note_parked(self)
+        await live.close(is_saved=True)
+
+    def hand_over(self) -> None:
+        if not self._is_wanted:
+            self._is_wanted = True
+            self.watch_idleness()
+
+    def watch_idleness(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        seconds = self._keeper.settings.idle_seconds
+        if self._users or self._live is None or seconds is None:
+            return
+        if self._place and (self._is_wanted or self._keeper.is_stopping):
+            seconds = 1 if self._failures else 0
+        if self._failures:
+            seconds = min(seconds * 2 ** min(self._failures, 32), max(seconds, _LONGEST_RETRY_SECONDS))
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._on_idle)
+
+    def _on_idle(self) -> None:
+        settings = self._keeper.settings
+        if self._users:
+            return
+        if not self._place:
+            self._keeper.tasks.start(self._end(f"expired after {settings.idle_seconds:g} idle seconds"))
+        elif self._failures and time.time() - self.last_used > settings.keep_for:
+            self._keeper.tasks.start(self._end(f"expired after {settings.keep_for:g} idle seconds"))
+        else:
+            self._keeper.tasks.start(self._park_if_idle())
+
+    async def _park_if_idle(self) -> None:
+        last_used = self.last_used
+        async with self._keeper.parking_slots, self._lock:
+            if self._live is None or self._users or self.last_used != last_used:
+                return
+            try:
+                await self._park()
+            except KernelExecError as error:
+                self._failures += 1
+                self._tell(f"could not be parked ({error_name(error.__context__ or error)})", logging.WARNING)
+                self.watch_idleness()
+
+    async def _park(self) -> None:
+        assert self._live and self._place and self._keeper.store
+        if self._live.is_alive and not self._is_saved:
+            # Where the session would be lost or stuck otherwise, the quota gives way.
+            within_quota = not (self._is_wanted or self._keeper.is_stopping)
+            with span("session.park"):
+                store = self._keeper.store
+                await parking.store_snapshot(store, self._place, self._record(), self._save, within_quota=within_quota)
+            self._is_saved = True
+            if self._users:  # It is needed again, and still has what a snapshot cannot hold.
+                await self._mark_changed()
+                return
+        await self._free_sandbox()
+        with ignoring(OSError, _log, "noting a session's last use"):
+            await in_thread(self._place.set_last_use, self.last_used)
+        self._place.unlock()
+        self._is_wanted = False
+        self._tell("was parked")
+
+    async def park_for_good(self) -> None:
+        """As the interpreter closes."""
+        while self._users:
+            with ignoring(KernelExecError, _log, "interrupting a session that is to be parked"):
+                await self.forward("interrupt")
+            await asyncio.sleep(_INTERRUPT_POLL_SECONDS)
+        await self._park_if_idle()
+        if self._timer:
+            self._timer.cancel()
+        if self._place:
+            self._place.unlock()
+
+    async def forward(self, method: str, **arguments: Any) -> Any:
+        if method == "interrupt" and not self._ending:  # It must neither wait for the lock nor wake the session.
+            return await self._live.interrupt() if self._live else None
+        return await super().forward(method, **arguments)
+
+    async def note(self, markdown: str) -> None:
+        with ignoring(KernelExecError, _log, "waking a session for a note, which is held until it wakes"):
+            async with self._using(changes=True):
+                pass
+        self.history.add(Note(markdown))
+
+    async def entries(self) -> list[Entry]:
+        async with self._lock:
+            is_parked = self._live is None and not self._ending
+            saved = await in_thread(parking.saved_entries, self._place) if self._place and is_parked else []
+            return [*saved, *self.history.entries()]
+
+    async def lost(self) -> list[Lost]:
+        if not (self._ending or self._keeper.is_closed):
+            async with self._using(changes=False):
+                pass
+        return list(self._lost)
+
+    async def save(self, file: BinaryIO) -> list[Lost]:
+        async with self._using(changes=False), self._keeper.turn():
+            return await self._save(file)
+
+    async def _save(self, file: BinaryIO, room: int | None = None) -> list[Lost]:
+        assert self._live
+        settings = self._keeper.settings.replace(self.request.changes)
+        writer = Writer(file, min(settings.max_snapshot_bytes, room or settings.max_snapshot_bytes))
+        manifest = await self._live.save(writer)
+        await in_thread(writer.finish, manifest, self.history.entries(), settings.env)
+        return manifest.lost
+
+    async def fork(self, count: int) -> Sequence[RecordedSession]:
+        async def work() -> list[KeptSession]:
+            async with self._using(changes=False) as live, self._keeper.turn():
+                with self._keeper.room_for(count, is_new=True), span("session.fork", count=count):
+                    branches = await live.fork(count)
+                    entries = self.history.entries()
+                    return [await start(self._keeper, self.request, branch, entries) for branch in branches]
+
+        return await seen_out(work(), undo=lambda branches: asyncio.gather(*(branch.close() for branch in branches)))
+
+    async def let_go(self) -> None:
+        if not (self.is_named or self._place):
+            await self.close()
+
+    async def close(self) -> None:
+        await seen_out(self._end("was closed"))
+
+    async def _end(self, how: str) -> None:
+        async with self._lock:
+            if self._ending:
+                return
+            if self._live is None:
+                await self._take_back_history()
+            self._ending = how
+            live, self._live = self._live, None
+            self.watch_idleness()
+            self._keeper.note_ended(self, how)
+            self._tell(how)
+            if self._place:
+                with ignoring(OSError, _log, "removing a session's place"):
+                    await in_thread(self._place.remove)
+        if live:
+            await live.close()
+
+    async def _take_back_history(self) -> None:
+        """A parked session's notebook can still be saved after it is closed."""
+        if self._place:
+            with ignoring(ClosedError, _log, "closing a session that has gone"):
+                await self._claim()
+            with ignoring(KernelExecError, _log, "reading the notebook of a session that is being closed"):
+                saved = await in_thread(parking.saved_entries, self._place)
+                self.history = History([*saved, *self.history.entries()])
+
+
+async def start(roster: Roster, request: SandboxRequest, live: BackendSession, entries: Sequence[Entry]) -> KeptSession:
+    session = KeptSession(roster, roster.new_id(), request)
+    try:
+        await session.begin(live, entries)
+    except BaseException:
+        await session.close()
+        raise
+    return session

@@ -1,0 +1,103 @@
+"""A session's methods as the server's routes."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+from kernelexec.backends.http.client import Client
+from kernelexec.backends.protocol import BackendSession, Offer, Uploads
+from kernelexec.backends.session_methods import ROUTES
+from kernelexec.common.sizes import MIB
+from kernelexec.common.telemetry import ignoring
+from kernelexec.common.threads import in_thread
+from kernelexec.errors import KernelExecError
+from kernelexec.execution.source import Source
+from kernelexec.result import Listener, Lost, Result
+from kernelexec.snapshots.file import failing_as
+
+_log = logging.getLogger(__name__)
+
+
+class HttpSession(BackendSession):
+    def __init__(
+        self, client: Client, opened: Mapping[str, Any], env: Mapping[str, str] | None, offer: Offer | None = None
+    ) -> None:
+        """`opened` is the server's description. There is an `offer` if another client chose the settings."""
+        self.id: str = opened["id"]
+        self.uploaded: list[str] = opened["files"]
+        self.offer = offer
+        self._client = client
+        self._path = f"/v1/sessions/{self.id}"
+        self._env = env
+        self._unsent_notes: list[str] = []
+        # Requests on separate connections could overtake each other.
+        self._cell_order = asyncio.Lock()
+        self._note_order = asyncio.Lock()
+
+    async def _route(self, tail: str) -> str:
+        """Return its path, once the server has all that it must have first."""
+        if self._env:  # It does not store these, and may have been restarted.
+            await self._client.json("PUT", f"{self._path}/env", {"env": self._env})
+        if self._unsent_notes:
+            await self._send_notes()
+        return f"{self._path}/{tail}"
+
+    async def note(self, markdown: str) -> None:
+        self._unsent_notes.append(markdown)
+        await asyncio.shield(self._client.errands.start(self._route("notes")))
+
+    async def _send_notes(self) -> None:
+        async with self._note_order:
+            while self._unsent_notes:
+                await self._client.json("POST", f"{self._path}/notes", {"markdown": self._unsent_notes[0]})
+                del self._unsent_notes[0]
+
+    async def _forward(self, method: str, **arguments: Any) -> Any:
+        route = ROUTES[method]
+        answer = await self._client.json(route.verb, await self._route(route.path), arguments or None)
+        return answer[route.key] if route.key else answer
+
+    async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
+        body = {**changes, "code": source.code, **source.invocation}
+        async with self._cell_order:
+            return await self._client.run_cell(await self._route("run"), body, listener, self._env)
+
+    async def upload(self, files: Uploads) -> None:
+        folder = await self._route("files") if files else ""
+        for name, upload in files.items():
+            query = "?executable=true" if upload.executable else ""
+            with upload.open() as content:
+                await self._client.json("PUT", f"{folder}/{quote(name)}{query}", content)
+
+    async def download(self, name: str) -> bytes:
+        return await self._get(f"files/{quote(name)}")
+
+    async def history(self) -> bytes:
+        return await self._get("history")
+
+    async def _get(self, tail: str) -> bytes:
+        async with self._client.request("GET", await self._route(tail)) as response:
+            return await response.read()
+
+    async def fetch_lost(self) -> None:
+        answer = await self._client.json("GET", await self._route("lost"))
+        self.lost = [Lost(**item) for item in answer["lost"]]
+
+    async def download_snapshot(self, file: BinaryIO) -> None:
+        async with self._cell_order, self._client.request("GET", await self._route("snapshot")) as response:
+            async for data in response.content.iter_chunked(MIB):
+                with failing_as("write the snapshot"):
+                    await in_thread(file.write, data)
+
+    async def fork(self, count: int) -> Sequence[HttpSession]:
+        async with self._cell_order:
+            answer = await self._client.json("POST", await self._route("fork"), {"count": count})
+        return [HttpSession(self._client, opened, self._env, self.offer) for opened in answer["sessions"]]
+
+    async def close(self, *, is_saved: bool = False) -> None:
+        with ignoring(KernelExecError, _log, "closing a session, which has expired or will"):
+            await self._client.json("DELETE", self._path)
