@@ -15,6 +15,12 @@ for name in [name for name in os.environ if name.startswith("KERNELEXEC_") and n
     del os.environ[name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Servers park their sessions in the user's state folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--full-image", action="store_true", help="also build and test the largest image")
 

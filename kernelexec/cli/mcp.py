@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import os
 import secrets
+import signal
+import sys
 import time
 from pathlib import Path
 
 from platformdirs import user_data_path
 
 from kernelexec.api.interpreter import AsyncInterpreter
+from kernelexec.api.keeping.base import Keeper
+from kernelexec.api.portal import CoreTask
 from kernelexec.api.session import AsyncSession
 from kernelexec.cli import options
 from kernelexec.common.names import by_importance
+from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.text import listed
 from kernelexec.notebooks.saving import unsaved
 from kernelexec.result import Result
@@ -31,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where files and notebooks are saved (default: the user's data folder)",
     )
+    options.add_parking(parser)
     options.add_files(parser)
     options.add_tools(parser)
     options.add_url(parser)
@@ -58,28 +65,37 @@ class _FolderOutlet:
         return f"[Saved for the user: {shown}]" if names else None
 
 
+async def _stop(keeper: Keeper) -> None:
+    """The thread that reads stdin cannot be cancelled, so the process is ended from here."""
+    await asyncio.wrap_future(CoreTask(keeper.close()).future)
+    os._exit(0)
+
+
 async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
     from mcp.server.stdio import stdio_server
 
     from kernelexec.agents.mcp import McpTools
-    from kernelexec.api.registry import SessionRegistry
 
     folder = (arguments.out or user_data_path("kernelexec") / time.strftime("%Y%m%d-%H%M%S")).absolute()
 
-    sessions = SessionRegistry() if arguments.sessions else None
     tools = McpTools(
         box,
-        sessions,
         _FolderOutlet(folder, options.local_workdir(arguments)),
         {},
+        has_sessions=arguments.sessions,
         files=options.given_files(arguments),
         tools=options.given_tools(arguments),
     )
+    keeper = box.keeper
+    stopping = BackgroundTasks()
     async with box, stdio_server() as (reader, writer):
         tools.warm()
+        if sys.platform != "win32":
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: stopping.start(_stop(keeper)))
         await tools.server.run(reader, writer, tools.server.create_initialization_options())
 
 
 def main(arguments: argparse.Namespace) -> int:
-    asyncio.run(_serve(options.open_async_interpreter(arguments), arguments))
+    defaults = options.parking_defaults(arguments, "mcp") if arguments.sessions and not arguments.url else {}
+    asyncio.run(_serve(options.open_async_interpreter(arguments, **defaults), arguments))
     return 0

@@ -16,7 +16,7 @@ from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.common.reading import read_text
 from kernelexec.config import Settings, load_settings
 from kernelexec.config.scope import Layer
-from kernelexec.config.settings import SCOPES, without_none
+from kernelexec.config.settings import IDLE_SECONDS, SCOPES, without_none
 from kernelexec.errors import InputError
 
 _PATHS_SHOWN = 20
@@ -133,6 +133,34 @@ def given_tools(arguments: argparse.Namespace) -> list[Any]:
             return [pkgutil.resolve_name(name) for name in arguments.tools]
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"Cannot load a --tool: {error}. Its module must be installed, or on PYTHONPATH.") from None
+
+
+def add_parking(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--park",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="park idle sessions, in the user's state folder unless --state-dir is given (default: on)",
+    )
+
+
+def parking_defaults(arguments: argparse.Namespace, command: str) -> dict[str, Any]:
+    """For a command whose sessions are opened by others, and so must not stay open for ever."""
+    from platformdirs import user_state_path
+
+    settings = load_settings(**given_settings(arguments))
+    defaults: dict[str, Any] = {"idle_timeout": settings.idle_timeout or IDLE_SECONDS}
+    if settings.state_dir and not arguments.park:
+        raise InputError("--no-park cannot be used with state_dir, which turns parking on.")
+    if settings.state_dir or not arguments.park:
+        return defaults
+    folder = user_state_path("kernelexec") / command
+    try:
+        check_writable(folder, is_folder=True)
+    except (InputError, OSError) as error:
+        print(f"Idle sessions will be closed instead of parked. {error} Choose a --state-dir.", file=sys.stderr)
+        return defaults
+    return defaults | {"state_dir": folder}
 
 
 def open_async_interpreter(arguments: argparse.Namespace, **defaults: Any) -> AsyncInterpreter:

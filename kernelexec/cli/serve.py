@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     parser.add_argument("--ray", metavar="ADDRESS", help="run cells on the nodes of this Ray cluster")
     parser.add_argument("--max-body", type=size, metavar="SIZE", help="the largest request (default: 256MiB)")
-    parser.add_argument(
-        "--idle-timeout", type=float, metavar="SECONDS", help="when an unused session expires (default: 1800)"
-    )
+    parser.add_argument("--tenants", metavar="FILE", help="a TOML file of named tokens, with their quotas")
+    parser.add_argument("--list-sessions", action="store_true", help="let the server's own token list its sessions")
+    options.add_parking(parser)
     options.add_tools(parser)
     options.add_settings(parser)
 
@@ -42,11 +42,18 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
     import uvicorn
 
     from kernelexec.server.app import create_app
+    from kernelexec.server.tenants import load_tenants
 
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await box.portal.call(box.keeper.begin_to_stop())
+            await super().shutdown(sockets)
+
+    tenants = load_tenants(arguments.tenants) if arguments.tenants else []
     given = os.environ.get("KERNELEXEC_TOKEN", "").strip()
-    token = given or secrets.token_urlsafe(32)
-    limits = without_none({"max_body": arguments.max_body, "idle_timeout": arguments.idle_timeout})
-    app = create_app(box, token, tools=options.given_tools(arguments), **limits)
+    token = given or (None if tenants else secrets.token_urlsafe(32))
+    chosen = without_none({"max_body": arguments.max_body, "list_sessions": arguments.list_sessions})
+    app = create_app(box, token, tenants=tenants, tools=options.given_tools(arguments), **chosen)
     await box.warm()
     config = uvicorn.Config(
         app,
@@ -57,12 +64,13 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
         ws="none",
     )
     host, port = listener.getsockname()[:2]
-    if not given:
+    if token and not given:
         print(f"Token: {token}", file=sys.stderr)
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained.
     listener.listen(_BACKLOG)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
-    await uvicorn.Server(config).serve([listener])
+    async with box:  # After a second Ctrl-C, uvicorn would not close it.
+        await Server(config).serve([listener])
 
 
 def _bound_socket(host: str, port: int) -> socket.socket:
@@ -77,7 +85,7 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    settings = options.given_settings(arguments)
+    settings = options.parking_defaults(arguments, "serve") | options.given_settings(arguments)
     if arguments.ray and arguments.tools:
         raise InputError("--tool cannot be used with --ray: a tool runs in the process that has the sandbox.")
     listener = _bound_socket(arguments.host, arguments.port)

@@ -3,63 +3,81 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi.security import HTTPBearer
-from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kernelexec import __version__
 from kernelexec.agents.mcp import McpTools
 from kernelexec.api.interpreter import AsyncInterpreter
-from kernelexec.api.registry import IDLE_SECONDS
+from kernelexec.api.keeping.local import LocalKeeper
 from kernelexec.common.sizes import MIB
+from kernelexec.config.settings import IDLE_SECONDS
 from kernelexec.errors import InputError
 from kernelexec.execution.toolbox import Tools
-from kernelexec.server import models
-from kernelexec.server.call_routes import add_call_routes
+from kernelexec.server import call_routes, file_routes, models, session_routes, snapshot_routes
 from kernelexec.server.errors import add_error_handlers
-from kernelexec.server.file_routes import add_file_routes
 from kernelexec.server.mcp_outlet import ServerOutlet
-from kernelexec.server.middleware import RequestGuard
-from kernelexec.server.service import Service
-from kernelexec.server.session_routes import add_session_routes
+from kernelexec.server.metrics import Metrics
+from kernelexec.server.middleware import OPERATOR, RequestGuard
+from kernelexec.server.policy import ForbiddenError
+from kernelexec.server.service import SERVICE_KEY, Service, TenantService
+from kernelexec.server.tenants import Tenant, check_distinct, checked_token
 
 MAX_BODY = 256 * MIB
 
 
 def create_app(
     box: AsyncInterpreter,
-    token: str,
+    token: str | None = None,
     *,
+    tenants: Sequence[Tenant] = (),
     tools: Tools | None = None,
     extra_packages: Collection[str] = (),
     max_body: int = MAX_BODY,
-    idle_timeout: float = IDLE_SECONDS,
+    idle_timeout: float | None = None,
+    list_sessions: bool = False,
 ) -> ASGIApp:
     """Return the application that `kernelexec serve` runs, for any ASGI server.
 
     Args:
         box: Its settings are the most that a request can have. It is closed with the application.
         token: What every request but `/health` must send as `Authorization: Bearer TOKEN`.
+        tenants: Further tokens, each with its own sessions and quotas. With these, `token` may be left out.
         tools: Functions of this process that cells may call.
         extra_packages: What a request may install, beside the interpreter's own `allow_packages`.
         max_body: The largest request, in bytes.
-        idle_timeout: The seconds after which an unused session expires.
+        idle_timeout: In place of the interpreter's. If neither is set, it is 1,800 seconds.
+        list_sessions: Whether `token` may list its sessions.
 
     Raises:
-        InputError: The token is empty, or is not plain ASCII.
+        InputError: A token is empty or not plain ASCII, or two tenants have the same name or token.
     """
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError("The token must be plain ASCII, and not empty.")
-    service = Service(box, tools, extra_packages, idle_timeout)
-    mcp_transport = _mcp_transport(service, max_body)
+    settings = box.offer_now().settings
+    state_dirs = _state_dirs(box, settings.state_dir, tenants)
+    if token is not None or not tenants:
+        operator = Tenant(
+            name=OPERATOR, token=checked_token(token or ""), list_sessions=list_sessions, read_metrics=True
+        )
+        tenants = [operator, *tenants]
+    check_distinct(tenants)
+    metrics = Metrics()
+    idle_seconds = idle_timeout or settings.idle_timeout or IDLE_SECONDS
+    shared: dict[str, Any] = {"tools": tools, "extra_packages": extra_packages, "idle_seconds": idle_seconds}
+    services = [Service(box, tenant, metrics, state_dir=state_dirs[tenant.name], **shared) for tenant in tenants]
+    mcp_transports = {service: _mcp_transport(service, max_body) for service in services}
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with box, mcp_transport.run():
+        async with box, contextlib.AsyncExitStack() as running:
+            for transport in mcp_transports.values():
+                await running.enter_async_context(transport.run())
             yield
 
     app = FastAPI(
@@ -72,31 +90,52 @@ def create_app(
     )
     add_error_handlers(app)
     # The dependency only puts the token in the schema. RequestGuard does the checking.
-    app.include_router(_routes(service), dependencies=[Depends(HTTPBearer(auto_error=False))])
-    app.router.add_route("/mcp", StreamableHTTPASGIApp(mcp_transport), include_in_schema=False)  # type: ignore[arg-type]
+    app.include_router(_routes(), dependencies=[Depends(HTTPBearer(auto_error=False))])
+    app.router.add_route("/mcp", _McpOfTenant(mcp_transports), include_in_schema=False)  # type: ignore[arg-type]
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    return RequestGuard(app, token, max_body, service.metrics.count_response)
+    return RequestGuard(app, services, max_body, metrics.count_response)
+
+
+def _state_dirs(box: AsyncInterpreter, state_dir: Path | None, tenants: Sequence[Tenant]) -> dict[str, Path | None]:
+    """By the tenant's name."""
+    if tenants and not isinstance(box.keeper, LocalKeeper):
+        raise InputError("Tenants need an interpreter on this machine or on Ray, and not on another server.")
+    folders = {OPERATOR: state_dir}
+    for tenant in tenants:
+        if tenant.name in folders:
+            raise InputError(f"The name {tenant.name} is taken. Give the tenant another.")
+        folders[tenant.name] = state_dir and state_dir / "tenants" / tenant.name
+    return folders
+
+
+class _McpOfTenant:
+    def __init__(self, transports: Mapping[Service, StreamableHTTPSessionManager]) -> None:
+        self._transports = transports
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._transports[scope[SERVICE_KEY]].handle_request(scope, receive, send)
 
 
 def _mcp_transport(service: Service, max_body: int) -> StreamableHTTPSessionManager:
     outlet = ServerOutlet(service.files, service.metrics.count_cell)
     handlers = {"on_list_resources": outlet.list_resources, "on_read_resource": outlet.read_resource}
-    mcp = McpTools(service.box, service.sessions, outlet, handlers, **service.own_options)
+    mcp = McpTools(service.box, outlet, handlers, has_sessions=True, **service.own_options)
     return StreamableHTTPSessionManager(mcp.server, max_request_body_size=max_body)
 
 
-def _routes(service: Service) -> APIRouter:
+def _routes() -> APIRouter:
     router = APIRouter(responses=models.FAILURES)
-    add_call_routes(router, service)
-    add_session_routes(router, service)
-    add_file_routes(router, service)
+    for routes in (call_routes, session_routes, snapshot_routes, file_routes):
+        router.include_router(routes.router)
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def metrics() -> Response:
+    async def metrics(service: TenantService) -> Response:
+        if not service.tenant.read_metrics:
+            raise ForbiddenError("This token may not read the metrics. The operator allows that with read_metrics.")
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router

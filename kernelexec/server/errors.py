@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
+import kernelexec
 from kernelexec import errors
-from kernelexec.api.registry import UnknownSessionError
 from kernelexec.common.reading import explain
 from kernelexec.config.settings import SCOPES
 from kernelexec.server import models
@@ -24,14 +24,18 @@ CLIENT_GONE = 499  # As nginx logs it. No client sees it.
 _STATUSES: dict[type[Exception], HTTPStatus] = {
     ForbiddenError: HTTPStatus.FORBIDDEN,
     errors.MissingFileError: HTTPStatus.NOT_FOUND,
-    UnknownSessionError: HTTPStatus.NOT_FOUND,
+    errors.UnknownSessionError: HTTPStatus.NOT_FOUND,
     errors.ClosedError: HTTPStatus.GONE,
     errors.InputError: HTTPStatus.UNPROCESSABLE_ENTITY,
     errors.PackageError: HTTPStatus.UNPROCESSABLE_ENTITY,
     errors.CapacityError: HTTPStatus.TOO_MANY_REQUESTS,
     errors.KernelExecError: HTTPStatus.SERVICE_UNAVAILABLE,
 }
-_SESSION_FILE = re.compile(r"/v1/sessions/[^/]*/files/")
+_SHARED_PATHS = {
+    r"/v1/sessions": "GET, POST",
+    r"/v1/sessions/[^/]*": "DELETE, GET",
+    r"(?s)/v1/sessions/[^/]*/files/.*": "GET, PUT",
+}
 
 
 def failure(status: int, kind: str, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
@@ -42,7 +46,7 @@ def failure(status: int, kind: str, message: str, headers: dict[str, str] | None
 def response_for(error: Exception) -> Response:
     """The client raises the exception of that name, so it is given the nearest public one."""
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    public_kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    public_kind = next(kind for kind in type(error).__mro__ if kind.__name__ in kernelexec.__all__)
     headers = {"Retry-After": "1"} if status == HTTPStatus.TOO_MANY_REQUESTS else None
     return failure(status, public_kind.__name__, str(error), headers)
 
@@ -61,8 +65,9 @@ def _invalid_request(_: Request, error: Any) -> Response:
 
 
 def _refused_by_framework(request: Request, error: Any) -> Response:
-    if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED and _SESSION_FILE.match(request.url.path):
-        error.headers = {"Allow": "GET, PUT"}  # Starlette names only the first route of a path.
+    if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:  # Starlette names only the first route of a path.
+        verbs = next((verbs for path, verbs in _SHARED_PATHS.items() if re.fullmatch(path, request.url.path)), None)
+        error.headers = {"Allow": verbs} if verbs else error.headers
     is_bad_input = error.status_code in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
     return failure(error.status_code, "InputError" if is_bad_input else "RemoteError", error.detail, error.headers)
 

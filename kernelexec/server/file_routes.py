@@ -11,10 +11,10 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from kernelexec.backends.protocol import Upload
 from kernelexec.server import models
-from kernelexec.server.service import Service
+from kernelexec.server.service import TenantService
 
 _SESSION_FILE = "/v1/sessions/{id}/files/{name:file}"
-_DOWNLOAD: models.Responses = {200: {"content": models.BYTES}}
+router = APIRouter()
 
 
 class _FileName(PathConvertor):
@@ -29,21 +29,19 @@ def _download(name: str, data: bytes) -> Response:
     return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
 
 
-def add_file_routes(router: APIRouter, service: Service) -> None:
-    @router.put(
-        _SESSION_FILE, status_code=HTTPStatus.NO_CONTENT, openapi_extra={"requestBody": {"content": models.BYTES}}
-    )
-    async def upload(id: str, name: str, request: Request, executable: bool = False) -> None:
-        with service.sessions.use(id) as session:
-            await session.upload({name: Upload(await request.body(), executable)})
+@router.put(_SESSION_FILE, status_code=HTTPStatus.NO_CONTENT, openapi_extra={"requestBody": {"content": models.BYTES}})
+async def upload(id: str, name: str, request: Request, service: TenantService, executable: bool = False) -> None:
+    session = await service.session(id)
+    await session.upload({name: Upload(await request.body(), executable)})
 
-    @router.get(_SESSION_FILE, response_class=Response, responses=_DOWNLOAD)
-    async def download(id: str, name: str) -> Response:
-        with service.sessions.use(id) as session:
-            return _download(name, await session.download(name))
 
-    @router.get("/v1/files/{id}/{name:file}", response_class=Response, responses=_DOWNLOAD)
-    async def result_file(id: str, name: str) -> Response:
-        """A file of a result that went out over MCP. With no name, the list of them."""
-        file = await asyncio.to_thread(service.files.get, id, name)
-        return _download(name, file.data)
+@router.get(_SESSION_FILE, response_class=Response, responses=models.DOWNLOAD)
+async def download(id: str, name: str, service: TenantService) -> Response:
+    return _download(name, await service.session(id).download(name))
+
+
+@router.get("/v1/files/{id}/{name:file}", response_class=Response, responses=models.DOWNLOAD)
+async def result_file(id: str, name: str, service: TenantService) -> Response:
+    """A file of a result that went out over MCP. With no name, the list of them."""
+    file = await asyncio.to_thread(service.files.get, id, name)
+    return _download(name, file.data)

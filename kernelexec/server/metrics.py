@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sized
+from collections.abc import Awaitable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from kernelexec.api.keeping.local import LocalKeeper
 from kernelexec.result import Result
 
 
 class Metrics:
-    def __init__(self, sessions: Sized) -> None:
+    def __init__(self) -> None:
+        self.keepers: list[LocalKeeper] = []  # One for each tenant.
         registry = CollectorRegistry()
         self.registry = registry
         ProcessCollector(registry=registry)
@@ -19,7 +21,10 @@ class Metrics:
         self._pending = Gauge("kernelexec_cells_pending", "Cells that are running or waiting", registry=registry)
         buckets = (0.005, 0.02, 0.1, 0.5, 2, 10, 30, 60, 90, 600)
         self._seconds = Histogram("kernelexec_cell_seconds", "Cells' wall time", buckets=buckets, registry=registry)
-        Gauge("kernelexec_sessions", "Open sessions", registry=registry).set_function(sessions.__len__)
+        awake = Gauge("kernelexec_sessions", "Open sessions that are not parked", registry=registry)
+        awake.set_function(lambda: sum(len(keeper.awake) for keeper in self.keepers))
+        parked = Gauge("kernelexec_parked_bytes", "The size of the snapshots in state_dir", registry=registry)
+        parked.set_function(lambda: sum(keeper.store.used for keeper in self.keepers if keeper.store))
 
     def count_response(self, status: int) -> None:
         self._responses.labels(status).inc()

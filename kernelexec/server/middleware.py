@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hmac
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPMethod, HTTPStatus
 
 from starlette.exceptions import HTTPException
@@ -14,9 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kernelexec.common.sizes import size_text
 from kernelexec.common.telemetry import id_of_secret
 from kernelexec.server.errors import CLIENT_GONE, failure
+from kernelexec.server.service import SERVICE_KEY, Service
+from kernelexec.server.tenants import key_of_token
 
 _log = logging.getLogger("kernelexec.server.requests")
 _OPEN_PATH = "/health"
+RESUME_PATH = "/v1/resume"  # Its limit is max_snapshot_bytes, and its body goes to disk.
+OPERATOR = "operator"  # The name of the tenant that has the server's own token.
 # Whatever a cell wrote, no browser is to run or render it.
 _SAFE_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
@@ -26,9 +30,11 @@ _SAFE_HEADERS = [
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, token: str, max_body: int, on_status: Callable[[int], None]) -> None:
+    def __init__(
+        self, app: ASGIApp, services: Sequence[Service], max_body: int, on_status: Callable[[int], None]
+    ) -> None:
         self._app = app
-        self._token = token.encode()
+        self._services = {key_of_token(service.tenant.token.encode()): service for service in services}
         self._max_body = max_body
         self._on_status = on_status
         self._too_large = f"The request's body is over this server's limit of {size_text(max_body)}."
@@ -42,13 +48,14 @@ class RequestGuard:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         received_bytes = 0
+        max_body = math.inf if scope["path"] == RESUME_PATH else self._max_body
         status = CLIENT_GONE
 
         async def receive_within_limit() -> Message:
             nonlocal received_bytes
             message = await receive()
             received_bytes += len(message.get("body", b""))
-            if received_bytes > self._max_body:
+            if received_bytes > max_body:
                 raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
             return message
 
@@ -61,19 +68,20 @@ class RequestGuard:
             await send(message)
 
         try:
-            app = self._refusal(scope) or self._app
+            app = self._refusal(scope, max_body) or self._app
             await app(scope, receive_within_limit, send_with_headers)
         finally:
             _log_request(scope, status, time.perf_counter() - started)
 
-    def _refusal(self, scope: Scope) -> ASGIApp | None:
+    def _refusal(self, scope: Scope, max_body: float) -> ASGIApp | None:
+        """If there is none, the tenant's service is put in `scope`."""
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        has_token = scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
-        if not has_token and scope["path"] != _OPEN_PATH:
+        scope[SERVICE_KEY] = self._services.get(key_of_token(token.strip())) if scheme.lower() == b"bearer" else None
+        if not scope[SERVICE_KEY] and scope["path"] != _OPEN_PATH:
             message = "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`."
             return failure(HTTPStatus.UNAUTHORIZED, "RemoteError", message, {"WWW-Authenticate": "Bearer"})
-        if int(headers.get(b"content-length", 0)) > self._max_body:
+        if int(headers.get(b"content-length", 0)) > max_body:
             return failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "InputError", self._too_large)
         return None
 
@@ -86,4 +94,7 @@ def _log_request(scope: Scope, status: int, seconds: float) -> None:
     secret_id = scope.get("path_params", {}).get("id")
     level = logging.DEBUG if route in (_OPEN_PATH, "/metrics") else logging.INFO  # Monitors ask all day.
     suffix = f" id={id_of_secret(secret_id)}" if secret_id else ""
+    service = scope.get(SERVICE_KEY)
+    if service and service.tenant.name != OPERATOR:
+        suffix += f" tenant={service.tenant.name}"
     _log.log(level, "%s %s: status=%d duration_ms=%.1f%s", method, route, status, seconds * 1000, suffix)

@@ -82,12 +82,31 @@ class Call(Cell, SandboxWithFiles):
     pass
 
 
+class Variables(RequestBody):
+    env: dict[str, str]
+
+
+class Note(RequestBody):
+    markdown: str
+
+
+class Fork(RequestBody):
+    count: int = Field(default=1, ge=1)
+
+
+class Lost(BaseModel):
+    language: str | None
+    name: str
+    reason: str
+
+
 class Details(BaseModel):
     status: str
     exit_code: int
     duration_ms: float
     truncated: bool
     state_lost: bool
+    lost: list[Lost]
     line: int | None
     language: str
     stdout: str
@@ -114,6 +133,14 @@ class Result(BaseModel):
 class Opened(BaseModel):
     id: str
     idle_timeout: float
+    files: list[str] = Field(description="the names of those that it has been given")
+
+
+class Listed(BaseModel):
+    id: str
+    is_parked: bool
+    last_used: float
+    size: int
 
 
 class Cause(BaseModel):
@@ -130,3 +157,4 @@ Responses = dict[int | str, Any]
 FAILURES: Responses = {"4XX": {"model": Failure}, 503: {"model": Failure}}
 RESULT: Responses = {200: {"model": Result, "content": {"text/event-stream": {}}}}
 BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+DOWNLOAD: Responses = {200: {"content": BYTES}}

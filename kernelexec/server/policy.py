@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelexec.config import Settings
@@ -34,6 +34,25 @@ def tightened(operator: Settings, asked: Mapping[str, Any]) -> dict[str, Any]:
     if "env" in asked:
         changes["env"] = operator.env | wanted.env
     return changes
+
+
+class OperatorPolicy:
+    def __init__(self, operator: Settings) -> None:
+        self._operator = operator
+
+    def for_revival(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The operator may have tightened the settings since. Where the session's are now too loose, those hold."""
+        changes: dict[str, Any] = {"allow_packages": self._operator.allow_packages}
+        for name, value in stored.items():
+            if name in SCOPES and SCOPES[name].request is not Request.NOTHING:
+                try:
+                    changes |= tightened(self._operator, {name: value})
+                except InputError:
+                    changes |= {"allow_hosts": (), "allow_internet": False} if name == "allow_hosts" else {}
+        return changes
+
+    def check_packages(self, packages: Sequence[str], r_packages: Sequence[str]) -> None:
+        _check_packages(self._operator, self._operator.replace({"packages": packages, "r_packages": r_packages}))
 
 
 def _check_network(operator: Settings, wanted: Settings) -> None:

@@ -1,39 +1,73 @@
-"""What the routes share."""
+"""One tenant's view of the server, which is all that its requests can reach."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+from fastapi import Depends, Request
 from pydantic import BaseModel
 
 from kernelexec.api.interpreter import AsyncInterpreter
-from kernelexec.api.registry import SessionRegistry
+from kernelexec.api.keeping.local import LocalKeeper
+from kernelexec.api.session import AsyncSession
 from kernelexec.config.settings import SCOPES
 from kernelexec.execution.toolbox import Tools
 from kernelexec.server import models
 from kernelexec.server.file_store import FileStore
 from kernelexec.server.metrics import Metrics
-from kernelexec.server.policy import tightened
+from kernelexec.server.policy import OperatorPolicy, tightened
+from kernelexec.server.tenants import Tenant
+
+SERVICE_KEY = "kernelexec.service"  # In a request's scope.
+_TRANSFERS_AT_ONCE = 4
 
 
 class Service:
     def __init__(
-        self, box: AsyncInterpreter, tools: Tools | None, extra_packages: Collection[str], idle_seconds: float
+        self,
+        box: AsyncInterpreter,
+        tenant: Tenant,
+        metrics: Metrics,
+        *,
+        state_dir: Path | None,
+        tools: Tools | None,
+        extra_packages: Collection[str],
+        idle_seconds: float,
     ) -> None:
-        self.box = box
-        self.sessions = SessionRegistry(idle_seconds)
+        self.tenant = tenant
+        self.metrics = metrics
+        self.idle_seconds = idle_seconds
         self.files = FileStore(idle_seconds)
-        self.metrics = Metrics(self.sessions)
+        self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)  # Of snapshots, each of which takes a temporary file.
         allowed = (*box.offer_now().settings.allow_packages, *extra_packages)
         self.own_options: dict[str, Any] = {"tools": tools, "allow_packages": allowed}  # For every call and session.
-        self._operator_settings = box.offer_now(**self.own_options).settings
+        self.operator_settings = box.offer_now(**self.own_options).settings
+        own_settings = tenant.quotas | {"state_dir": state_dir, "idle_timeout": idle_seconds}
+        policy = OperatorPolicy(self.operator_settings)
+        self.box = AsyncInterpreter.over(lambda: box.keeper.share(own_settings, policy))
+        if isinstance(self.box.keeper, LocalKeeper):
+            metrics.keepers.append(self.box.keeper)
 
     def settings_for(self, body: BaseModel) -> dict[str, Any]:
         """The changes that a request gets, if it may have what it asks for."""
         asked = body.model_dump(exclude_none=True, include=set(SCOPES))
-        return tightened(self._operator_settings, asked)
+        return tightened(self.operator_settings, asked)
 
     def options_for(self, body: models.SandboxWithFiles) -> dict[str, Any]:
         """The keywords for a call or a session."""
         return self.settings_for(body) | self.own_options | {"files": body.uploads()}
+
+    def session(self, session_id: str, env: dict[str, str] | None = None) -> AsyncSession:
+        """It is found on first use."""
+        return self.box.attach(session_id, tools=self.own_options["tools"], env=env)
+
+
+async def _service_of(request: Request) -> Service:
+    service: Service = request.scope[SERVICE_KEY]
+    return service
+
+
+TenantService = Annotated[Service, Depends(_service_of)]  # For a route's parameter.

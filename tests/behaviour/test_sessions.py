@@ -140,7 +140,9 @@ def test_reset_forgets_variables_and_keeps_files(session):
 
 
 def test_reset_returns_only_once_a_process_that_is_slow_to_die_has_gone(session):
-    slow_to_free = "import mmap, time; m = mmap.mmap(-1, 2**30); m[::4096] = b'x' * 2**18; print(flush=True); time.sleep(99)"
+    slow_to_free = (
+        "import mmap, time; m = mmap.mmap(-1, 2**30); m[::4096] = b'x' * 2**18; print(flush=True); time.sleep(99)"
+    )
     session.upload("large.py", slow_to_free)
     pid = session.run("read -r < <(exec python large.py); echo $!", language="bash").stdout.strip()
     session.reset()
