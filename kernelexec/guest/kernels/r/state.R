@@ -59,9 +59,11 @@ unsaved_things <- function() {
   c(sprintf("the graphics device %d", devices), if (sink.number()) "sink()", character())
 }
 
-# Pointers that their packages make again when they find them null, or that hold only diagnostics.
+points_to_null <- function(pointer) format(pointer) == format(.Internal(address(NULL)))
+
+# Pointers that lead nowhere, that their packages make again when they find them null, or that hold only diagnostics.
 is_harmless <- function(pointer, held, environments) {
-  if (format(pointer) %in% c("<pointer: (nil)>", format(.Internal(address(NULL))))) return(TRUE) # data.table's.
+  if (format(pointer) %in% c("<pointer: (nil)>", format(methods:::.newExternalptr()))) return(TRUE)
   in_list <- function(value) identical(attr(value, "problems"), pointer) || (is.list(value) && any(vapply(unclass(value), in_list, TRUE)))
   in_environment <- function(home) {
     is_lme4s <- identical(attr(class(get0(".self", home, inherits = FALSE)), "package"), "lme4")
@@ -75,11 +77,16 @@ survey_item <- function(index) {
   one <- saving$items[[index]]
   seen <- utils::hashtab("address")
   environments <- pointers <- list()
+  follows_tables_mark <- FALSE
   note <- function(reference) {
     if (!is.null(seen[[reference]])) return(NULL)
     seen[[reference]] <- TRUE
     if (is.environment(reference)) environments[[length(environments) + 1L]] <<- reference
-    if (typeof(reference) == "externalptr") pointers[[length(pointers) + 1L]] <<- reference
+    if (typeof(reference) != "externalptr") return(NULL)
+    # A data.table has a pointer to NULL, and within that one a pointer to itself.
+    is_tables_mark <- points_to_null(reference)
+    if (!is_tables_mark && !follows_tables_mark) pointers[[length(pointers) + 1L]] <<- reference
+    follows_tables_mark <<- is_tables_mark
     NULL
   }
   failure <- reason_if_fails(with_file("/dev/null", "wb", function(file) serialize(one$held, file, xdr = FALSE, refhook = note)))

@@ -129,7 +129,8 @@ def _reduce_block(block: Any) -> Reduction:
 
 def _reduce_index(index: Any) -> Reduction:
     reduction = index.__reduce__()
-    return reduction if index._references is None else then(reduction, share_index, index._references)
+    sharers = vars(index).get("_references")
+    return reduction if sharers is None else then(reduction, share_index, sharers)
 
 
 # By the top-level package and the name of a class or one of its bases.

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...snapshots.parts import PartWriter, Span
 from .. import tools
-from . import arrays, cursors, definitions, namespaces, polars_frames, resources
+from . import arrays, containers, cursors, definitions, namespaces, polars_frames, resources
 from .databases import Databases
 from .definitions import imported, is_written_in_python
 from .makers import Reduction, UnsavableError, maker
@@ -24,6 +24,7 @@ _SHARED_OBJECTS = (
 )  # fmt: skip
 # These modules compare their own objects by identity.
 _MODULES_OF_SENTINELS = ("dataclasses", "typing", "inspect", "functools")
+_PICKLED_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
 _PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
 
 
@@ -54,6 +55,7 @@ class StatePickler(pickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=self._keep_out_of_band)
         self.memo = {id(anchor): (number, anchor) for number, anchor in enumerate(namespaces.anchors(modules))}
         self._own_names = {module.__name__ for module in modules}
+        self._known_namespaces = {id(vars(module)) for module in modules}
         self._frames = frames
         self._written_buffers: dict[pickle.PickleBuffer, Span] = {}
         self._reducers: dict[type, Callable[[Any], Reduction] | None] = {}
@@ -95,8 +97,8 @@ class StatePickler(pickle.Pickler):
             return functools.partial(self._by_name_or_else, definitions.reduce_class)
         if kind in definitions.NAMED_REDUCERS:
             return functools.partial(self._by_name_or_else, definitions.NAMED_REDUCERS[kind])
-        if kind is object:
-            return self._reduce_sentinel
+        if _is_known_by_place(kind):
+            return self._reduce_by_place
         by_class: dict[type, Any] = {
             **definitions.REDUCERS,
             **resources.REDUCERS,
@@ -118,6 +120,8 @@ class StatePickler(pickle.Pickler):
         return self._reducer_for_instances(kind)
 
     def _reducer_for_instances(self, kind: type) -> Callable[[Any], Reduction] | None:
+        if containers.has_inherited_reduction(kind):
+            return containers.reduce_subclass
         if self._has_lasting_name(kind):
             self._note_sentinels_of(kind)
             return None
@@ -137,20 +141,30 @@ class StatePickler(pickle.Pickler):
             if type(value) is kind and (home in _MODULES_OF_SENTINELS or not getattr(value, "__dict__", None)):
                 self._places[id(value)] = (home, name)
 
-    def _reduce_sentinel(self, value: object) -> Reduction:
+    def _reduce_by_place(self, value: object) -> Reduction:
         place = self._library_globals.get(id(value))
         return (imported, place) if place else NotImplemented
 
     @functools.cached_property
     def _library_globals(self) -> dict[int, tuple[str, str]]:
-        """Where plain objects and functions are to be found, by their ids."""
+        """Where plain objects and callables are to be found, by their ids."""
         return {
             id(value): (home, name)
             for home, module in reversed(list(sys.modules.items()))
-            if home not in self._own_names and not home.startswith(_GUEST_PACKAGE)
+            if not {home, getattr(module, "__name__", "")} & self._own_names and not home.startswith(_GUEST_PACKAGE)
             for name, value in getattr(module, "__dict__", {}).items()
-            if type(value) is object or (type(value) is types.FunctionType and _is_kernels(value))
+            if type(value) is object or callable(value)
         }
+
+    def _note_imports_of(self, namespace: dict[str, Any]) -> None:
+        """Generated code, such as SymPy's, runs among copies of whole libraries' globals."""
+        if id(namespace) in self._known_namespaces:
+            return
+        self._known_namespaces.add(id(namespace))
+        for value in namespace.values():
+            is_callable_object = callable(value) and not isinstance(value, _PICKLED_BY_NAME)
+            if is_callable_object and id(value) in self._library_globals:
+                self._places[id(value)] = self._library_globals[id(value)]
 
     def _has_lasting_name(self, value: Any) -> bool:
         """Whether a new kernel would find it by importing its module."""
@@ -172,6 +186,8 @@ class StatePickler(pickle.Pickler):
         if isinstance(value, types.FunctionType) and _is_kernels(value):  # One of its patches.
             place = self._library_globals.get(id(value))
             return (imported, place) if place else _refuse("it holds a part of the kernel", value)
+        if isinstance(value, types.FunctionType):
+            self._note_imports_of(value.__globals__)
         return reducer(value)
 
     def _reduce_polars(self, frame: Any) -> Reduction:
@@ -181,6 +197,11 @@ class StatePickler(pickle.Pickler):
         stand_in = pickle.PickleBuffer(bytearray())
         self._written_buffers[stand_in] = written
         return polars_frames.polars_frame, (type(frame), stand_in)
+
+
+def _is_known_by_place(kind: type) -> bool:
+    """One of NumPy's compiled functions may not know its own module."""
+    return kind is object or kind is getattr(sys.modules.get("numpy"), "ufunc", None)
 
 
 def _is_kernels(function: types.FunctionType) -> bool:
