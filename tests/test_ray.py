@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,9 +33,9 @@ def nodes_used(box):
 def story():
     from kernelexec.cluster import connect
 
-    with cluster() as start_node:
+    with cluster() as start_node, tempfile.TemporaryDirectory() as folder:
         start_node()
-        with connect(ADDRESS, concurrency=2, min_timeout=0.5) as box:
+        with connect(ADDRESS, concurrency=2, min_timeout=0.5, state_dir=folder) as box:
             heard = []
             result = box.run("cat f; sleep 9", language="bash", files={"f": b"in\n"}, timeout=1, on_output=heard.append)
             assert (result.status, heard[0]) == ("timeout", "in\n")
@@ -55,6 +56,16 @@ def story():
             assert kept.run("echo 'echo ran' > p; chmod +x p", language="bash").attachments[0].executable
             assert (kept.download("a"), {node_of(lost.run("x")) for _ in range(4)} & {head}) == (b"1", set())
 
+            kept.run("large = bytes(20_000_000); numbers = (n for n in [1])")
+            with box.resume(kept.save(f"{folder}/snapshot")) as resumed, resumed.fork()[0] as branch:
+                assert (branch.run("print(x, len(large))").stdout, branch.lost[0].name) == ("7 20000000\n", "numbers")
+
+            with connect(ADDRESS, state_dir=folder) as other:  # It takes the session over, and parks it as it closes.
+                parked = other.attach(lost.id)
+                assert parked.run("x += 1; x").output == "8\n"
+            assert node_of(lost.run("x += 1")) != head
+            never_parked = next(session for session in iter(box.session, None) if node_of(session.run("")) != head)
+
             with ThreadPoolExecutor() as pool:
                 calls = [pool.submit(box.run, "import time; time.sleep(4)") for _ in range(2)]
                 time.sleep(1)
@@ -66,8 +77,13 @@ def story():
                         process.kill()
                 assert {type(call.exception()) for call in calls} == {type(None), kernelexec.RemoteError}
             with pytest.raises(kernelexec.ClosedError, match="session is lost"):
-                lost.run("x")
-            assert (kept.run("x").output, nodes_used(box)) == ("7\n", {head})
+                never_parked.run("x")
+            assert eventually(lambda: nodes_used(box) == {head})
+            with contextlib.suppress(kernelexec.ClosedError):  # Ray may not yet have told of the node's end.
+                lost.list_files()
+            revived = lost.run("print(x)")
+            assert (revived.stdout, revived.state_lost, node_of(revived)) == ("8\n", True, head)
+            assert kept.run("x").output == "7\n"
 
         with (
             serving("--ray", ADDRESS, token="t") as server,

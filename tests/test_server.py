@@ -38,6 +38,7 @@ def strict(box):
         2,
         "--max-body",
         "100kB",
+        "--no-park",
         "--idle-timeout",
         1,
         "--timeout",
