@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))  # For its helpers 
 import calls
 import remote
 import sessions
+import snapshots
 import width
 from report import Report
 
@@ -23,6 +24,7 @@ SECTIONS = {
     "start": calls.start,
     "sessions": sessions.round_trips,
     "files": sessions.files,
+    "snapshots": snapshots.snapshots,
     "http": remote.http,
     "ray": remote.ray,
     "width": width.interfaces,
