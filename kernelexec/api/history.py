@@ -1,63 +1,82 @@
-"""What has happened in a session, kept for its notebook."""
+"""What has happened in a session, kept for its notebook within a bound on memory."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from kernelexec.common.sizes import MIB
-from kernelexec.export.entries import DROPPED_OUTPUT, CellRecord, Entry, InputFile, without_stdin
+from kernelexec.common.json_cost import cost_of
+from kernelexec.common.sizes import KIB, MIB
+from kernelexec.execution.source import without_stdin
+from kernelexec.export.entries import CellRecord, Entry, InputFile, Note
 
 MAX_HISTORY_BYTES = 256 * MIB
 _MOST_EMBEDDED_BYTES = 64 * MIB
+_ENTRY_BYTES = 2 * KIB
+_DROPPED = {"output_type": "stream", "name": "stderr", "text": "[Output dropped: the session's history is full.]\n"}
+_CUT = Note("*Earlier cells were dropped here, as the session's history was full.*")
+
+
+@dataclass
+class _Kept:
+    entry: Entry
+    cost: int
 
 
 class History:
+    """When it is full, the oldest cells lose their outputs. If that is not enough, the oldest entries go."""
+
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.inputs: list[InputFile] = []
-        self._entries: list[Entry] = []
-        self._with_outputs: deque[tuple[int, CellRecord, int]] = deque()  # Each one's index, itself and its size.
-        self._output_bytes = 0
+        self.inputs: deque[InputFile] = deque()
+        self._kept: deque[_Kept] = deque()
+        self._with_outputs: deque[_Kept] = deque()
+        self._cost = 0
         self._embedded_bytes = 0
+        self._is_cut = False
         for entry in entries:
-            if isinstance(entry, CellRecord):
-                self.add_cell(entry)
-            elif isinstance(entry, InputFile):
-                self.add_inputs([entry])
-            else:
-                self.add(entry)
+            self.add(entry)
 
     def add(self, entry: Entry) -> None:
-        self._entries.append(entry)
+        if isinstance(entry, InputFile):
+            self._embedded_bytes += len(entry.data or b"")
+            entry = entry if self._embedded_bytes <= _MOST_EMBEDDED_BYTES else replace(entry, data=None)
+            self.inputs.append(entry)
+        kept = _Kept(entry, _cost_of(entry))
+        self._kept.append(kept)
+        self._cost += kept.cost
+        if isinstance(entry, CellRecord) and (entry.outputs or entry.tool_calls or entry.invocation):
+            self._with_outputs.append(kept)
+        while self._cost > MAX_HISTORY_BYTES:
+            self._make_room()
 
     def add_inputs(self, files: list[InputFile]) -> None:
         for file in files:
-            self._embedded_bytes += len(file.data or b"")
-            kept = file if self._embedded_bytes <= _MOST_EMBEDDED_BYTES else replace(file, data=None)
-            self.inputs.append(kept)
-            self.add(kept)
+            self.add(file)
 
-    def add_cell(self, record: CellRecord) -> None:
-        size = _output_size(record)
-        if size:
-            self._with_outputs.append((len(self._entries), record, size))
-            self._output_bytes += size
-        self.add(record)
-        while self._output_bytes > MAX_HISTORY_BYTES:
-            index, oldest, freed = self._with_outputs.popleft()
-            self._entries[index] = replace(
-                oldest, outputs=[DROPPED_OUTPUT], invocation=without_stdin(oldest.invocation)
+    def _make_room(self) -> None:
+        if self._with_outputs:
+            oldest = self._with_outputs.popleft()
+            record = oldest.entry
+            assert isinstance(record, CellRecord)
+            self._cost -= oldest.cost
+            oldest.entry = replace(
+                record, outputs=[_DROPPED], tool_calls=[], invocation=without_stdin(record.invocation)
             )
-            self._output_bytes -= freed
+            oldest.cost = _cost_of(oldest.entry)
+            self._cost += oldest.cost
+            return
+        oldest = self._kept.popleft()
+        self._cost -= oldest.cost
+        self._is_cut = True
+        if isinstance(oldest.entry, InputFile):
+            self.inputs.popleft()
 
     def entries(self) -> list[Entry]:
-        return list(self._entries)
+        return [*([_CUT] if self._is_cut else []), *(kept.entry for kept in self._kept)]
 
 
-def _output_size(record: CellRecord) -> int:
-    size = sum(len(record.invocation.get(name, "")) for name in ("stdin", "stdin_base64"))
-    for output in record.outputs:
-        forms = [*output.get("data", {}).values(), output.get("text", "")]
-        size += sum(len(form if isinstance(form, str) else str(form)) for form in forms)
-    return size
+def _cost_of(entry: Entry) -> int:
+    if isinstance(entry, CellRecord):
+        return _ENTRY_BYTES + cost_of([entry.code, entry.outputs, entry.tool_calls, entry.invocation])
+    return _ENTRY_BYTES + (cost_of(entry.markdown) if isinstance(entry, Note) else 0)

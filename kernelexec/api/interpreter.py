@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import os
 from collections import deque
@@ -10,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mappi
 from pathlib import Path
 from typing import Any, BinaryIO, Self, Unpack
 
+from kernelexec.api import read_ahead
 from kernelexec.api.inputs import Files, check_files, checked_path, while_describing
 from kernelexec.api.keeping.base import Keeper, RecordedSession, SessionInfo
 from kernelexec.api.keeping.local import LocalKeeper
@@ -22,7 +22,7 @@ from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.common.telemetry import span
 from kernelexec.common.text import check_code
-from kernelexec.common.threads import in_thread
+from kernelexec.common.threads import background_loop, call_on, in_thread
 from kernelexec.config import Settings, load_settings
 from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, SandboxKeywords, StrPath
 from kernelexec.config.settings import without_none
@@ -111,8 +111,8 @@ class AsyncInterpreter:
             self._keepers_by_pid.setdefault(pid, self._make_keeper())
         return self._keepers_by_pid[pid]
 
-    def _prepare_call(self, code: object, options: Mapping[str, Any]) -> _Call:
-        """Check the input on the caller's thread, and return what the core loop is to run."""
+    def _prepare_call(self, code: object, options: Mapping[str, Any]) -> tuple[_Call, int]:
+        """Check the input on the caller's thread. Return what the core loop is to run, and the bytes that it holds."""
         options = dict(options)
         source = Source.checked(code, *(options.pop(name, None) for name in ("stdin", "args", "script")))
         request = _sandbox_request(options)
@@ -128,7 +128,8 @@ class AsyncInterpreter:
             result.inputs = inputs
             return result
 
-        return call
+        held = [source.code, source.stdin, *(upload.source for upload in request.files.values())]
+        return call, sum(len(item) for item in held if isinstance(item, str | bytes))
 
     async def run(
         self,
@@ -172,7 +173,8 @@ class AsyncInterpreter:
         """
         named = {"language": language, "timeout": timeout, "files": files, "tools": tools, "on_tool_call": on_tool_call}
         for_script = {"stdin": stdin, "args": args, "script": script}
-        return await self.portal.stream(self._prepare_call(code, {**named, **for_script, **settings}), on_output)
+        call, _ = self._prepare_call(code, {**named, **for_script, **settings})
+        return await self.portal.stream(call, on_output)
 
     async def map(
         self, cells: Iterable[str | Mapping[str, Any]], **options: Unpack[MapOptions]
@@ -190,22 +192,27 @@ class AsyncInterpreter:
             raise InputError("map takes a list of cells. Use run for one.")
         pool_size = (await self.offer()).settings.concurrency or 1
         # The backend may be a larger machine than this one, and its pool says so.
-        slots = asyncio.Semaphore(min(pool_size, max(2 * machine_cpus(), pool_size // 2)))
+        ahead = read_ahead.ReadAhead(min(pool_size, max(2 * machine_cpus(), pool_size // 2)))
         tasks: deque[CoreTask[Result]] = deque()
+        input_sizes: deque[int] = deque()
 
-        async def in_turn(call: _Call) -> Result:
-            async with slots:
-                return await call(None)
+        async def next_result() -> Result:
+            input_sizes.popleft()
+            result = await self.portal.wait(tasks.popleft())
+            call_on(background_loop(), ahead.note_read)
+            return result
 
         try:
-            for cell in cells:
+            for number, cell in enumerate(cells):
                 keywords: dict[str, Any] = {**options, **(cell if isinstance(cell, Mapping) else {"code": cell})}
-                code = keywords.pop("code", None)
-                tasks.append(CoreTask(in_turn(self._prepare_call(code, keywords))))
-                if len(tasks) >= _READ_AHEAD * pool_size:
-                    yield await self.portal.wait(tasks.popleft())
+                call, size = self._prepare_call(keywords.pop("code", None), keywords)
+                tasks.append(CoreTask(ahead.run(number, functools.partial(call, None))))
+                # Files that all the cells are given are held only once.
+                input_sizes.append(size if isinstance(cell, Mapping) else len(cell))
+                while len(tasks) >= _READ_AHEAD * pool_size or (tasks and sum(input_sizes) > read_ahead.MOST_BYTES):
+                    yield await next_result()
             while tasks:
-                yield await self.portal.wait(tasks.popleft())
+                yield await next_result()
         finally:
             for task in tasks:
                 task.cancel()

@@ -10,8 +10,7 @@ from kernelexec.backends.protocol import Backend
 from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import ignoring
 from kernelexec.errors import KernelExecError
-from kernelexec.execution.source import Source
-from kernelexec.export.entries import without_stdin
+from kernelexec.execution.source import Source, without_stdin
 from kernelexec.result import Result
 
 _log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import MIB
 from kernelexec.common.text import cut_notice
 from kernelexec.result import Chunk, Listener
@@ -14,7 +15,6 @@ from kernelexec.result import Chunk, Listener
 _FULL_BYTES = MIB
 _MOST_BYTES = 4 * MIB  # Once the cell is no longer held back.
 _CHUNK_OVERHEAD = 200
-_JSON_FORM_BYTES = 10_000  # A guess, as measuring one would cost more than it saves.
 _POLL_SECONDS = 0.005
 
 
@@ -23,7 +23,7 @@ class OutputQueue:
 
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None
-        self._chunks: deque[Chunk] = deque()
+        self._chunks: deque[tuple[Chunk, int]] = deque()  # Each with its size.
         self._pushed_bytes = 0
         self._taken_bytes = 0
         self._cut_characters = 0
@@ -47,8 +47,9 @@ class OutputQueue:
         self._append(chunk)
 
     def _append(self, chunk: Chunk) -> None:
-        self._pushed_bytes += _size(chunk)
-        self._chunks.append(chunk)
+        size = _size(chunk)
+        self._pushed_bytes += size
+        self._chunks.append((chunk, size))
         if len(self._chunks) == 1:
             self.wake()
 
@@ -56,8 +57,9 @@ class OutputQueue:
         """What has come, with neighbouring text joined, so that a slow reader catches up."""
         chunks = []
         while self._chunks:
-            chunks.append(self._chunks.popleft())
-        self._taken_bytes += sum(map(_size, chunks))
+            chunk, size = self._chunks.popleft()
+            chunks.append(chunk)
+            self._taken_bytes += size
         joined: list[Chunk] = []
         for kind, group in itertools.groupby(chunks, key=lambda chunk: chunk.kind):
             neighbours = list(group)
@@ -69,9 +71,7 @@ class OutputQueue:
 
 
 def _size(chunk: Chunk) -> int:
-    forms = (chunk.output or {}).get("data", {}).values()
-    form_sizes = (len(form) if isinstance(form, str) else _JSON_FORM_BYTES for form in forms)
-    return _CHUNK_OVERHEAD + len(chunk) + sum(form_sizes)
+    return _CHUNK_OVERHEAD + len(chunk) + (cost_of(chunk.output) if chunk.output else 0)
 
 
 async def relay(chunks: Iterable[Chunk], listener: Listener) -> None:

@@ -29,6 +29,7 @@ _EXTRAS = {  # By the module that they bring.
     "mcp": "mcp",
     "fastapi": "server",
     "uvicorn": "server",
+    "httptools": "server",
     "sse_starlette": "server",
     "prometheus_client": "server",
     "ray": "ray",

@@ -42,6 +42,7 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
     import uvicorn
 
     from kernelexec.server.app import create_app
+    from kernelexec.server.connections import ImpatientProtocol
     from kernelexec.server.tenants import load_tenants
 
     class Server(uvicorn.Server):
@@ -62,6 +63,7 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(box.offer_now().settings.max_timeout) + _DRAIN_MARGIN_SECONDS,
         ws="none",
+        http=ImpatientProtocol,
     )
     host, port = listener.getsockname()[:2]
     if token and not given:

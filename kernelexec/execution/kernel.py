@@ -177,7 +177,7 @@ class Kernel:
         try:
             for frames in decoder.feed(data):
                 count += 1
-                message = messages.parse(frames) if frames else None
+                message = messages.parse(frames, self.sink.room_for_a_message) if frames else None
                 if message:
                     self._order.add_message(message.mark, message.size, message)
                 else:

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import from_json
 
+from kernelexec.common.json_cost import parsed_cost
 from kernelexec.common.threads import in_thread
 from kernelexec.execution.zmtp import ProtocolError
 
 if TYPE_CHECKING:
     from jupyter_client.session import Session
 
-# A parsed container takes some 30 times the bytes of its JSON.
-_MOST_CONTAINERS = 1_000_000
 _LONGEST_HEADERS = 1 << 16
 _FIELDS: dict[str, dict[str, type]] = {
     "execute_reply": {"exit_code": int, "ename": str, "evalue": str, "traceback": list, "state_lost": bool},
@@ -34,7 +33,7 @@ class Message(NamedTuple):
     kind: str
     content: dict[str, Any]
     mark: int
-    size: int
+    size: int  # What its content costs in memory.
 
 
 @functools.cache
@@ -55,12 +54,12 @@ def request(kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> lis
     return _session().serialize(_session().msg(kind, content, metadata=metadata))
 
 
-def parse(frames: list[bytes]) -> Message | None:
-    """The message, or None if it is too large to parse."""
+def parse(frames: list[bytes], room: int) -> Message | None:
+    """The message, or None if it would take more than `room` bytes of memory."""
     try:
         _signature, header, _parent, metadata, body, *_ = frames[frames.index(b"<IDS|MSG>") + 1 :]
-        containers = body.count(b"[") + body.count(b"{")
-        if len(header) + len(metadata) > _LONGEST_HEADERS or containers > _MOST_CONTAINERS:
+        cost = parsed_cost(body)
+        if len(header) + len(metadata) > _LONGEST_HEADERS or cost > room:
             return None
         kind = from_json(header)["msg_type"]
         mark = from_json(metadata).get("mark", 0)
@@ -71,4 +70,4 @@ def parse(frames: list[bytes]) -> Message | None:
         raise ProtocolError("not a Jupyter message") from error
     if not all(isinstance(value, wanted) for value, wanted in expected):
         raise ProtocolError("a field of the wrong type")
-    return Message(kind, content, mark, len(body))
+    return Message(kind, content, mark, cost)

@@ -39,6 +39,12 @@ class Source:
         return {name: value for name, value in given.items() if value}
 
 
+def without_stdin(invocation: Mapping[str, Any]) -> dict[str, Any]:
+    """For a notebook that has no room for it."""
+    kept = {name: value for name, value in invocation.items() if name not in ("stdin", "stdin_base64")}
+    return kept if len(kept) == len(invocation) else kept | {"lacks_stdin": True}
+
+
 def keywords_of(invocation: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `run` for a `Source.invocation`."""
     keywords = {name: invocation.get(name) for name in ("stdin", "args", "script")}

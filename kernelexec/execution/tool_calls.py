@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kernelexec.common.json_cost import parsed_cost
 from kernelexec.common.sizes import KIB, MIB, size_text
 from kernelexec.common.telemetry import error_name, span
 from kernelexec.execution.cell import Run
@@ -23,6 +24,7 @@ _log = logging.getLogger(__name__)
 _LONGEST_NAME, _LONGEST_ERROR = 200, 4000
 # What one result records: calls, bytes of one value, and bytes of all. A tiny value always fits.
 _MOST_CALLS, _LARGEST_VALUE, _MOST_BYTES, _TINY_VALUE = 10_000, 256 * KIB, 4 * MIB, 100
+_MOST_MEMORY, _TINY_COST = 32 * MIB, KIB  # The same, for what they take once they are parsed.
 
 
 class _Record:
@@ -32,6 +34,7 @@ class _Record:
         self.calls: list[ToolCall] = []
         self.unrecorded = 0
         self._bytes_left = _MOST_BYTES
+        self._memory_left = _MOST_MEMORY
 
     def begin(self, name: str, arguments: bytes) -> int | None:
         """A call is noted before it runs, so that a tool that hangs is in the result too."""
@@ -53,7 +56,11 @@ class _Record:
         """Whether there is room for a value, and the value."""
         if len(text) > min(_LARGEST_VALUE, max(self._bytes_left, _TINY_VALUE)):
             return False, None
+        cost = parsed_cost(text)
+        if cost > max(self._memory_left, _TINY_COST):
+            return False, None
         self._bytes_left -= len(text)
+        self._memory_left -= cost
         try:
             return True, from_json(text, allow_inf_nan=False)
         except ValueError:

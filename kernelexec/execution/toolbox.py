@@ -12,7 +12,9 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
+from kernelexec.common.json_cost import structure_cost
 from kernelexec.common.reading import explain
+from kernelexec.common.sizes import MIB, size_text
 from kernelexec.common.threads import background_loop, in_thread
 from kernelexec.errors import InputError
 
@@ -20,6 +22,7 @@ from kernelexec.errors import InputError
 Hook = Callable[[str, dict[str, Any]], Any]
 Tools = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 _TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_MOST_STRUCTURE_BYTES = 64 * MIB
 
 
 class ToolRefusedError(Exception):
@@ -46,6 +49,10 @@ class _Tool:
 
     def bind(self, text: bytes) -> inspect.BoundArguments:
         """Validate a JSON object of arguments, or a pair of positional and named ones."""
+        if structure_cost(text) > _MOST_STRUCTURE_BYTES:
+            raise ToolRefusedError(
+                f"The arguments would take the host over {size_text(_MOST_STRUCTURE_BYTES)} to read."
+            )
         try:
             sent = from_json(text)
             positional, named = ([], sent) if isinstance(sent, dict) else sent
@@ -83,26 +90,38 @@ class Toolbox:
         self.loop: asyncio.AbstractEventLoop | None = None  # An async caller's, for async tools.
 
     async def call(self, name: str, text: bytes) -> bytes:
-        """`text` and the result are JSON."""
+        """`text` and the result are JSON.
+
+        Checking the arguments and encoding the value can run the caller's code too, such as a generator. So
+        all of it is kept off the core loop, where it could delay a deadline.
+        """
         if name not in self._tools:
             raise ToolRefusedError(f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}.")
         tool = self._tools[name]
-        bound = tool.bind(text)
-        if self._hook and await self._run(self._hook, name, dict(bound.arguments)) is False:
-            raise ToolRefusedError(f"The call to {name} was refused by the host.")
-        value = await self._run(tool.function, *bound.args, **bound.kwargs)
-        return to_json(value, inf_nan_mode="null", fallback=_as_json_type)
+        allowed = await self._ask_hook(self._hook, name, text) if self._hook else None
 
-    async def _run(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
-        """Anywhere but on the core loop, where it could delay a deadline."""
-        if inspect.iscoroutinefunction(function):
-            value = function(*positional, **named)
-        else:
-            value = await in_thread(lambda: function(*positional, **named))
-        if not inspect.iscoroutine(value):
-            return value
+        def start() -> Any:
+            bound = allowed or tool.bind(text)
+            value = tool.function(*bound.args, **bound.kwargs)
+            return value if inspect.iscoroutine(value) else _encoded(value)
+
+        started = await in_thread(start)
+        return started if isinstance(started, bytes) else await in_thread(_encoded, await self._finish(started))
+
+    async def _ask_hook(self, hook: Hook, name: str, text: bytes) -> inspect.BoundArguments:
+        bound = await in_thread(self._tools[name].bind, text)
+        verdict = await in_thread(hook, name, dict(bound.arguments))
+        if (await self._finish(verdict) if inspect.iscoroutine(verdict) else verdict) is False:
+            raise ToolRefusedError(f"The call to {name} was refused by the host.")
+        return bound
+
+    async def _finish(self, work: Coroutine[Any, Any, Any]) -> Any:
         loop = self.loop if self.loop and self.loop.is_running() else background_loop("tools")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_contained(value), loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_contained(work), loop))
+
+
+def _encoded(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null", fallback=_as_json_type)
 
 
 async def _contained(work: Coroutine[Any, Any, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from kernelexec.common.sizes import KIB, MIB, size_text
@@ -17,9 +18,19 @@ from kernelexec.result import Chunk, Listener
 
 _MOST_DISPLAYS = 10_000
 _LEAST_DISPLAY_BYTES = 16 * MIB  # So that a low limit on attachments does not take away the cell's last value.
+_LEAST_MESSAGE_BYTES = 64 * MIB
 _MOST_NOTICES = 20
 _SMALL_BYTES = 128 * KIB
 _JSON_TYPE = re.compile(r"application/(.*\+)?json")
+
+
+@dataclass
+class _Twins:
+    """The displays that have one id. They are given the latest content only when they are read."""
+
+    latest: Output
+    size: int  # Of each.
+    outputs: list[Output] = field(default_factory=list)
 
 
 class Transcript:
@@ -35,8 +46,8 @@ class Transcript:
 
     def _clear(self) -> None:
         self.log = ClippedLog(self._settings.max_stream_chars)  # Text and displays, in order.
-        self._displays_by_id: dict[str, list[Output]] = {}
-        self._display_sizes: dict[int, int] = {}  # By the output's id.
+        self._displays_by_id: dict[str, _Twins] = {}
+        self._display_count = 0
         self._display_bytes = 0
         self._clear_is_due = False
 
@@ -59,11 +70,20 @@ class Transcript:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._characters or self._display_sizes)
+        return not (self._characters or self._display_count)
 
     @property
     def is_small(self) -> bool:
         return self._characters + self._display_bytes < _SMALL_BYTES
+
+    @property
+    def _display_limit(self) -> int:
+        return max(self._settings.max_attachment_bytes, _LEAST_DISPLAY_BYTES)
+
+    @property
+    def room_for_a_message(self) -> int:
+        """Even with no room for displays, a reply or an update must get through."""
+        return max(self._display_limit - self._display_bytes, _LEAST_MESSAGE_BYTES)
 
     @property
     def was_cut(self) -> bool:
@@ -116,20 +136,29 @@ class Transcript:
         output = _output_of(message)
         if message.kind == "execute_result":
             output["execution_count"] = self._cell_number
-        self._update_displays(message, output)  # As in Jupyter, where a repeated id updates the earlier ones too.
-        if not output["data"] or not self._make_room(output, message.size):
+        # As in Jupyter, a repeated id updates the earlier ones too.
+        if not self._update_displays(message, output):
+            return
+        if not output["data"] or not self._make_room(message.size, more_displays=1):
             return
         self.log.add_item(output)
         display_id = _display_id(message)
         if display_id is not None:
-            self._displays_by_id.setdefault(display_id, []).append(output)
+            twins = self._displays_by_id.setdefault(display_id, _Twins(output, message.size))
+            twins.outputs.append(output)
         self._tell_display(message, output, "display")
 
-    def _update_displays(self, message: Message, output: Output) -> None:
+    def _update_displays(self, message: Message, output: Output) -> bool:
+        """Return False if there is no room."""
         display_id = _display_id(message)
-        for earlier in self._displays_by_id.get(display_id, ()) if display_id is not None else ():
-            if self._make_room(earlier, message.size):
-                earlier.update(data=output["data"], metadata=output["metadata"])
+        twins = None if display_id is None else self._displays_by_id.get(display_id)
+        if twins is None:
+            return True
+        if not self._make_room((message.size - twins.size) * len(twins.outputs), more_displays=0):
+            return False
+        twins.latest = output
+        twins.size = message.size
+        return True
 
     def _tell_display(self, message: Message, output: Output, kind: str) -> None:
         if self._listener and output["data"]:
@@ -137,20 +166,21 @@ class Transcript:
             transient = {} if display_id is None else {"transient": {"display_id": display_id}}
             self._listener.push(Chunk(display_text(output["data"]), kind, output | transient))
 
-    def _make_room(self, output: Output, size: int) -> bool:
-        limit = max(self._settings.max_attachment_bytes, _LEAST_DISPLAY_BYTES)
-        total = self._display_bytes - self._display_sizes.get(id(output), 0) + size
-        is_one_too_many = id(output) not in self._display_sizes and len(self._display_sizes) >= _MOST_DISPLAYS
-        if total > limit or is_one_too_many:
+    def _make_room(self, more_bytes: int, more_displays: int) -> bool:
+        limit = self._display_limit
+        if self._display_bytes + more_bytes > limit or self._display_count + more_displays > _MOST_DISPLAYS:
             self.add_cut(
                 f"Displays past {_MOST_DISPLAYS:,} or {size_text(limit)} (max_attachment_bytes) were left out."
             )
             return False
-        self._display_bytes = total
-        self._display_sizes[id(output)] = size
+        self._display_bytes += more_bytes
+        self._display_count += more_displays
         return True
 
     def outputs(self) -> list[Output]:
+        for twins in self._displays_by_id.values():
+            for output in twins.outputs:
+                output.update(data=twins.latest["data"], metadata=twins.latest["metadata"])
         outputs: list[Output] = []
         for stream, neighbours in itertools.groupby(self.log.pieces(), key=lambda piece: piece[0]):
             items = [item for _, item in neighbours]

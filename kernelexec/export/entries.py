@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 Output = dict[str, Any]  # In nbformat's form.
-DROPPED_OUTPUT = {
-    "output_type": "stream",
-    "name": "stderr",
-    "text": "[Output dropped: the session's history is full.]\n",
-}
 
 
 @dataclass(frozen=True)
@@ -55,9 +49,3 @@ class Reset:
 
 
 Entry = CellRecord | InputFile | Note | Reset
-
-
-def without_stdin(invocation: Mapping[str, Any]) -> dict[str, Any]:
-    """For a notebook that has no room for it."""
-    kept = {name: value for name, value in invocation.items() if name not in ("stdin", "stdin_base64")}
-    return kept if len(kept) == len(invocation) else kept | {"lacks_stdin": True}

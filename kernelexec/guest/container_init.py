@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import traceback
@@ -95,12 +96,14 @@ class _Init:
         self._loop = asyncio.get_running_loop()
         self._kernel_connections: defaultdict[str, dict[str, socket.socket]] = defaultdict(dict)
         self._listeners: dict[int, socket.socket] = {}
+        self._accepted: dict[int, tuple[socket.socket, asyncio.Task[None]]] = {}  # By the host's number.
         self._giving_up = self._loop.call_later(_UNCLAIMED_SECONDS, os._exit, 1)
         self._handlers = {
             "lifeline": self._lifeline,
             "kernel": self._kernel,
             "listen": self._listen,
             "accept": self._accept,
+            "break_off": self._break_off,
         }
 
     async def serve(self, connection: socket.socket) -> None:
@@ -157,7 +160,17 @@ class _Init:
     async def _accept(self, request: Any, connection: socket.socket) -> None:
         client, _ = await self._loop.sock_accept(self._listeners[request["port"]])
         connection.send(_READY)
-        await _relay(client, connection)
+        relaying = asyncio.create_task(_relay(client, connection))
+        self._accepted[request["number"]] = (client, relaying)
+        await asyncio.wait([relaying])
+        del self._accepted[request["number"]]
+
+    async def _break_off(self, request: Any, connection: socket.socket) -> None:
+        client, relaying = self._accepted[request["number"]]
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        relaying.cancel()
+        await asyncio.wait([relaying])
+        connection.send(_READY)
 
 
 async def _serve() -> None:

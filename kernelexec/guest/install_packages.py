@@ -23,6 +23,8 @@ def main() -> None:
     step, *requirements = sys.argv[1:]
     # A dry run on the image's own environment keeps what is there, unless it has to change.
     options = ["--dry-run"] if step == "resolve" else ["--no-deps", "--compile-bytecode", f"--target={_TARGET}"]
+    if os.environ.get("KERNELEXEC_NO_INDEX"):
+        options.append("--no-index")
     done = subprocess.run([*_INSTALL, *options, "--", *requirements], cwd="/work", stderr=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(re.sub(r"(?m)^Using Python .*\n", "", done.stderr))

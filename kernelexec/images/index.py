@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import configparser
+import math
 import os
 import re
 import ssl
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from kernelexec.errors import PackageError
 from kernelexec.images.program import Program
 
 _UV_FOR_PIP = {
@@ -18,6 +20,7 @@ _UV_FOR_PIP = {
     "extra-index-url": "UV_EXTRA_INDEX_URL",
     "find-links": "UV_FIND_LINKS",
     "trusted-host": "UV_INSECURE_HOST",
+    "default-timeout": "UV_HTTP_TIMEOUT",
     "timeout": "UV_HTTP_TIMEOUT",
     "proxy": "ALL_PROXY",
 }
@@ -25,6 +28,7 @@ _PASSED_ON = re.compile(
     r"UV_(DEFAULT_INDEX|INDEX.*|EXTRA_INDEX_URL|FIND_LINKS|INSECURE_HOST|HTTP_.*|EXCLUDE_NEWER)"
     r"|(?i:(https?|all|no)_proxy)"
 )
+_PIPS_WORDS_FOR_TRUE = ("y", "yes", "t", "true", "on", "1")
 _OUTPUT_CHARACTERS = 4000
 _PLACES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
 
@@ -94,9 +98,20 @@ def _uv_variables() -> dict[str, str]:
     env = {variable: pip[option] for option, variable in _UV_FOR_PIP.items() if pip.get(option)}
     if "UV_FIND_LINKS" in env:
         env["UV_FIND_LINKS"] = env["UV_FIND_LINKS"].replace(" ", ",")
+    if "UV_HTTP_TIMEOUT" in env:
+        env["UV_HTTP_TIMEOUT"] = _whole_seconds(env["UV_HTTP_TIMEOUT"])
+    if pip.get("no-index", "").lower() in _PIPS_WORDS_FOR_TRUE:
+        env["KERNELEXEC_NO_INDEX"] = "1"  # uv has only a flag for it, which guest/install_packages.py adds.
     if "UV_EXTRA_INDEX_URL" in env:
         env["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # What that option means to pip.
     return env | {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+
+
+def _whole_seconds(text: str) -> str:
+    try:
+        return str(max(1, math.ceil(float(text))))
+    except (ValueError, OverflowError):
+        raise PackageError(f"pip's timeout is {text!r}, which is not a number of seconds. Correct it.") from None
 
 
 def _shown(place: str, files: dict[str, Path]) -> str | None:

@@ -36,7 +36,9 @@ def link_tree(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, mode: int) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
+    # NFS gives an exclusive lock only to a writer. Elsewhere a reader will do, as in a cache that another user built.
+    as_writer = mode & fcntl.LOCK_EX and (os.access(path, os.W_OK) or not path.exists())
+    descriptor = os.open(path, (os.O_RDWR if as_writer else os.O_RDONLY) | os.O_CREAT, 0o644)
     try:
         fcntl.flock(descriptor, mode)
         yield descriptor

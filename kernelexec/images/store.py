@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import logging
+import os
 import secrets
 import shutil
 from dataclasses import dataclass, field
@@ -80,6 +81,11 @@ def open_image(spec: Spec, cache: Path, mirror: str | None, run: Runner) -> Imag
 
     try:
         make_folder(folder.parent)
+        if os.statvfs(folder.parent).f_flag & os.ST_NOEXEC:
+            raise ImageError(
+                f"Cannot use the image '{spec.name}': {cache} is on a file system that is mounted noexec, so its "
+                "programs cannot run. Set cache_dir or KERNELEXEC_CACHE_DIR to a folder on another."
+            )
         with locked(cache / "images.lock", fcntl.LOCK_SH):
             make_once(folder, build)
             make_once(guest, lambda draft, _: compile_guest(folder / "root", draft, run))

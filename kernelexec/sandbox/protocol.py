@@ -84,6 +84,9 @@ class Sandbox(Protocol):
 
     async def accept(self, port: int) -> socket.socket: ...
 
+    async def break_off(self, connection: socket.socket) -> None:
+        """Have its client see a reset as it is closed, so that what it got does not look whole."""
+
     def claim(self) -> None:
         """From now on, users' code may run here."""
 

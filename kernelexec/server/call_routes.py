@@ -17,7 +17,8 @@ from kernelexec.errors import MissingFileError
 from kernelexec.execution.source import keywords_of
 from kernelexec.result import Result
 from kernelexec.server import models
-from kernelexec.server.cells import cell_response, json_response
+from kernelexec.server.bodies import json_response
+from kernelexec.server.cells import cell_response
 from kernelexec.server.service import TenantService
 
 _PRIVATE_SETTINGS = {name for name, scope in SCOPES.items() if scope.is_private}

@@ -8,53 +8,28 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
-from pydantic_core import to_json
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 from starlette.responses import Response
 
 from kernelexec.api.portal import OnOutput
-from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import error_name
 from kernelexec.errors import KernelExecError
-from kernelexec.export.redaction import Redactor
 from kernelexec.result import Chunk, Result
+from kernelexec.server.bodies import Body, InBase64, as_json, result_parts
 from kernelexec.server.errors import CLIENT_GONE, response_for
 
 _T = TypeVar("_T")
 RunCell = Callable[[OnOutput | None], Awaitable[Result]]
 _Event = Chunk | Result | KernelExecError  # Any number of the first, and then one of the others.
 _log = logging.getLogger(__name__)
-_LARGE_RESULT = MIB
+_FEW_ATTACHMENTS = 20
 _QUEUED_EVENTS = 4
 
 
-def json_response(value: Any) -> Response:
-    return Response(_json(value), media_type="application/json")
-
-
-def _json(value: Any) -> bytes:
-    return to_json(value, inf_nan_mode="null")
-
-
-def _encode(result: Result) -> bytes:
-    data = result.to_dict()
-    if result.secrets:
-        data["details"]["env_shown"] = _secrets_shown(result.secrets, [result.outputs, data["details"]["tool_calls"]])
-    return _json(data)
-
-
-def _secrets_shown(secrets: dict[str, str], written: Any) -> dict[str, str]:
-    """The variables that the cell has given away already, so that the client's notebook can leave them out."""
-    before = _json(written)
-    after = _json(Redactor(secrets).value(written))
-    marks = {name: f"[env:{name}]".encode() for name in secrets}
-    return {name: secrets[name] for name, mark in marks.items() if after.count(mark) > before.count(mark)}
-
-
-async def _encoded(result: Result) -> bytes:
-    is_large = sum(len(attachment.data) for attachment in result.attachments) > _LARGE_RESULT
-    return await asyncio.to_thread(_encode, result) if is_large else _encode(result)
+async def _parts_of(result: Result) -> list[bytes | InBase64]:
+    is_small = len(result.attachments) <= _FEW_ATTACHMENTS and all("data" not in output for output in result.outputs)
+    return result_parts(result) if is_small else await asyncio.to_thread(result_parts, result)
 
 
 async def _unless_client_goes(request: Request, work: Awaitable[_T]) -> _T | None:
@@ -74,7 +49,7 @@ async def cell_response(request: Request, run: RunCell, *, stream: bool) -> Resp
     result = await _unless_client_goes(request, run(None))
     if result is None:
         return Response(status_code=CLIENT_GONE)
-    return Response(await _encoded(result), media_type="application/json")
+    return Body(*await _parts_of(result)).response("application/json")
 
 
 async def _streamed_response(request: Request, run: RunCell) -> Response:
@@ -105,12 +80,14 @@ async def _produce(run: RunCell, events: asyncio.Queue[_Event]) -> None:
     await events.put(last)
 
 
-async def _server_sent(event: _Event, later_events: asyncio.Queue[_Event]) -> AsyncIterator[ServerSentEvent]:
+async def _server_sent(event: _Event, later_events: asyncio.Queue[_Event]) -> AsyncIterator[ServerSentEvent | bytes]:
     while isinstance(event, Chunk):
-        yield _frame("output", _json({"text": str(event), "kind": event.kind, "output": event.output}))
+        yield _frame("output", as_json({"text": str(event), "kind": event.kind, "output": event.output}))
         event = await later_events.get()
     if isinstance(event, Result):
-        yield _frame("result", await _encoded(event))
+        # JSON has no line break, so one event can be sent in pieces.
+        async for piece in Body(b"event: result\ndata: ", *await _parts_of(event), b"\n\n").pieces():
+            yield piece
     else:
         yield _frame("error", bytes(response_for(event).body))
 
@@ -122,7 +99,7 @@ def _frame(name: str, data: bytes) -> ServerSentEvent:
 class _CellEvents(EventSourceResponse):
     """The cell is cancelled when the response ends, however it ends."""
 
-    def __init__(self, events: AsyncIterator[ServerSentEvent], producer: asyncio.Task[None]) -> None:
+    def __init__(self, events: AsyncIterator[ServerSentEvent | bytes], producer: asyncio.Task[None]) -> None:
         # The client of kernelexec 0.1 cannot read a ping. A server that is stopping lets its cells finish.
         super().__init__(events, ping=0, shutdown_grace_period=math.inf)
         self._producer = producer

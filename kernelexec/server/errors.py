@@ -20,6 +20,7 @@ from kernelexec.server import models
 from kernelexec.server.policy import ForbiddenError
 
 CLIENT_GONE = 499  # As nginx logs it. No client sees it.
+_PROBLEMS_SHOWN = 20
 # A subclass comes before its base.
 _STATUSES: dict[type[Exception], HTTPStatus] = {
     ForbiddenError: HTTPStatus.FORBIDDEN,
@@ -53,7 +54,7 @@ def response_for(error: Exception) -> Response:
 
 def _invalid_request(_: Request, error: Any) -> Response:
     # A problem's place starts with "body" or "query".
-    problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
+    problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()[:_PROBLEMS_SHOWN]]
     extra_names = [problem["loc"][0] for problem in problems if problem["type"] == "extra_forbidden"]
     for name in extra_names:
         if name in SCOPES or name == "tools":

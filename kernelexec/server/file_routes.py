@@ -11,6 +11,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from kernelexec.backends.protocol import Upload
 from kernelexec.server import models
+from kernelexec.server.bodies import Body
 from kernelexec.server.service import TenantService
 
 _SESSION_FILE = "/v1/sessions/{id}/files/{name:file}"
@@ -26,7 +27,7 @@ register_url_convertor("file", _FileName())
 
 def _download(name: str, data: bytes) -> Response:
     disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}"
-    return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
+    return Body(data).response("application/octet-stream", {"Content-Disposition": disposition})
 
 
 @router.put(_SESSION_FILE, status_code=HTTPStatus.NO_CONTENT, openapi_extra={"requestBody": {"content": models.BYTES}})

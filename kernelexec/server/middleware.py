@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import time
@@ -11,7 +12,8 @@ from http import HTTPMethod, HTTPStatus
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelexec.common.sizes import size_text
+from kernelexec.common.json_cost import structure_cost
+from kernelexec.common.sizes import KIB, MIB, size_text
 from kernelexec.common.telemetry import id_of_secret
 from kernelexec.server.errors import CLIENT_GONE, failure
 from kernelexec.server.service import SERVICE_KEY, Service
@@ -21,6 +23,8 @@ _log = logging.getLogger("kernelexec.server.requests")
 _OPEN_PATH = "/health"
 RESUME_PATH = "/v1/resume"  # Its limit is max_snapshot_bytes, and its body goes to disk.
 OPERATOR = "operator"  # The name of the tenant that has the server's own token.
+_SMALL_BODY = 64 * KIB
+_MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
 # Whatever a cell wrote, no browser is to run or render it.
 _SAFE_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
@@ -47,17 +51,8 @@ class RequestGuard:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
-        received_bytes = 0
         max_body = math.inf if scope["path"] == RESUME_PATH else self._max_body
         status = CLIENT_GONE
-
-        async def receive_within_limit() -> Message:
-            nonlocal received_bytes
-            message = await receive()
-            received_bytes += len(message.get("body", b""))
-            if received_bytes > max_body:
-                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
-            return message
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status
@@ -68,10 +63,32 @@ class RequestGuard:
             await send(message)
 
         try:
-            app = self._refusal(scope, max_body) or self._app
-            await app(scope, receive_within_limit, send_with_headers)
+            app = self._refusal(scope, max_body)
+            if app is None and scope["path"] != RESUME_PATH:
+                try:
+                    receive = _after(await self._read_body(scope, receive), receive)
+                except HTTPException as error:
+                    app = failure(error.status_code, "InputError", error.detail)
+            await (app or self._app)(scope, receive, send_with_headers)
         finally:
             _log_request(scope, status, time.perf_counter() - started)
+
+    async def _read_body(self, scope: Scope, receive: Receive) -> Message:
+        """As one message, if it is within the limits. A route would parse it before it could be refused."""
+        pieces = []
+        size = 0
+        message: Message = {"more_body": True}
+        while message.get("more_body"):
+            message = await receive()
+            pieces.append(message.get("body", b""))
+            size += len(pieces[-1])
+            if size > (0 if scope["path"] == _OPEN_PATH else self._max_body):
+                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
+        body = b"".join(pieces)
+        is_file = scope["method"] == "PUT" and "/files/" in scope["path"]
+        if size > _SMALL_BODY and not is_file and await asyncio.to_thread(structure_cost, body) > _MOST_STRUCTURE_BYTES:
+            raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, "Bad request: its JSON holds too many values.")
+        return {**message, "body": body}
 
     def _refusal(self, scope: Scope, max_body: float) -> ASGIApp | None:
         """If there is none, the tenant's service is put in `scope`."""
@@ -84,6 +101,15 @@ class RequestGuard:
         if int(headers.get(b"content-length", 0)) > max_body:
             return failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "InputError", self._too_large)
         return None
+
+
+def _after(first: Message, receive: Receive) -> Receive:
+    waiting = [first]
+
+    async def receive_all() -> Message:
+        return waiting.pop() if waiting else await receive()
+
+    return receive_all
 
 
 def _log_request(scope: Scope, status: int, seconds: float) -> None:

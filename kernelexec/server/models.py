@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, ValuesView
 from typing import Annotated, Any, get_origin
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, create_model
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, create_model, model_validator
 
 from kernelexec.backends.protocol import Upload
 from kernelexec.config import Settings
@@ -14,6 +14,7 @@ from kernelexec.config.scope import Layer, Request
 from kernelexec.config.settings import SCOPES, names_in
 from kernelexec.errors import InputError
 
+_MOST_FAULTS = 100
 # What a request may send for a setting of each type. Numbers may be text, as from a command line.
 _JSON_TYPES: dict[Any, Any] = {
     str: str,
@@ -27,6 +28,17 @@ _JSON_TYPES: dict[Any, Any] = {
 
 class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stop_at_many_faults(cls, body: Any) -> Any:
+        """Pydantic would describe each one, at a kilobyte apiece."""
+        if isinstance(body, dict):
+            entries = (value.values() if isinstance(value, dict) else value for value in body.values())
+            groups = [group for group in entries if isinstance(group, list | ValuesView)]
+            if len(body) + sum(not isinstance(entry, str) for group in groups for entry in group) > _MOST_FAULTS:
+                raise ValueError("it has too many fields, or too many entries that are not text")
+        return body
 
 
 def _model_of_settings(title: str, names: Iterable[str]) -> Any:

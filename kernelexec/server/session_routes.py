@@ -17,8 +17,9 @@ from kernelexec.common.text import check_code
 from kernelexec.execution.source import keywords_of
 from kernelexec.result import Result
 from kernelexec.server import models
+from kernelexec.server.bodies import Body, json_response
 from kernelexec.server.call_routes import public_offer
-from kernelexec.server.cells import cell_response, json_response
+from kernelexec.server.cells import cell_response
 from kernelexec.server.policy import ForbiddenError
 from kernelexec.server.service import Service, TenantService
 from kernelexec.snapshots.history import encode as encode_history
@@ -84,7 +85,7 @@ async def note(id: str, body: models.Note, service: TenantService) -> None:
 
 @router.get("/v1/sessions/{id}/notebook")
 async def notebook(id: str, service: TenantService) -> Response:
-    return json_response(await service.session(id).notebook())
+    return await asyncio.to_thread(json_response, await service.session(id).notebook())
 
 
 @router.get("/v1/sessions/{id}/history", include_in_schema=False)
@@ -92,7 +93,7 @@ async def history(id: str, service: TenantService) -> Response:
     """What the notebook is made from, for kernelexec's own client."""
     entries = await use_recorded(service.session(id), lambda session: session.entries())
     encoded = await asyncio.to_thread(encode_history, entries, service.operator_settings.env)
-    return Response(encoded, media_type="application/json")
+    return Body(encoded).response("application/json")
 
 
 def _add_method_route(method: str, route: Route) -> None:

@@ -20,7 +20,7 @@ from kernelexec.api.session import use_recorded
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.errors import InputError
 from kernelexec.server import models
-from kernelexec.server.cells import json_response
+from kernelexec.server.bodies import json_response
 from kernelexec.server.middleware import RESUME_PATH
 from kernelexec.server.service import Service, TenantService
 from kernelexec.server.session_routes import opened

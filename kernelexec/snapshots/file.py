@@ -18,7 +18,7 @@ from kernelexec.common.sizes import MIB, size_text
 from kernelexec.errors import SnapshotError
 from kernelexec.export.entries import Entry
 from kernelexec.snapshots import history
-from kernelexec.snapshots.manifest import MOST_VALUES, Manifest, value_count
+from kernelexec.snapshots.manifest import Manifest, check_cost
 
 VERSION = 1
 HEADER_SIZE = 64
@@ -86,8 +86,8 @@ class Writer:
     def finish(self, manifest: Manifest, entries: Sequence[Entry], variables: dict[str, str]) -> None:
         notebook = history.encode(entries, variables)
         described = manifest.model_dump_json().encode()
-        if len(notebook) > history.MOST_BYTES or value_count(notebook) > MOST_VALUES:
-            raise SnapshotError("The session has too many cells, or too much code, for a snapshot.")
+        if len(notebook) > history.MOST_BYTES or len(described) > _LARGEST_MANIFEST:
+            raise SnapshotError("The session's notebook, or its list of what is lost, is too large for a snapshot.")
         for data in (notebook, described, _SIZES.pack(len(notebook), len(described))):
             self.write(data)
         self.write(_END.pack(self._checksum, _MAGIC))
@@ -183,8 +183,7 @@ def _check_frame(file: BinaryIO, size: int, limit: int) -> None:
 
 def _parsed(notebook: bytes, manifest: bytes) -> Contents:
     try:
-        if value_count(manifest) > MOST_VALUES // 4:
-            raise ValueError("its manifest holds too many values")
+        check_cost(manifest, "its manifest")
         return Contents(Manifest.model_validate_json(manifest), history.decode(notebook))
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]

@@ -6,7 +6,6 @@ import base64
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -16,9 +15,9 @@ from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.names import check_name
 from kernelexec.common.sizes import MIB
 from kernelexec.export.code_cells import invocation_without_secrets
-from kernelexec.export.entries import DROPPED_OUTPUT, CellRecord, Entry, InputFile, Note, Reset, without_stdin
+from kernelexec.export.entries import CellRecord, Entry, InputFile, Note, Reset
 from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
-from kernelexec.snapshots.manifest import MOST_VALUES, Count, Moment, StoredModel, StoredOutput, value_count
+from kernelexec.snapshots.manifest import Count, Moment, StoredModel, StoredOutput, check_cost
 
 MOST_BYTES = 512 * MIB
 
@@ -135,30 +134,15 @@ class _Encoder:
 
 
 def encode(entries: Sequence[Entry], variables: dict[str, str]) -> bytes:
-    """The oldest cells give up their outputs, where the whole would be more than `decode` takes."""
     records = [entry for entry in entries if isinstance(entry, CellRecord)]
     encoder = _Encoder({name: value for record in records for name, value in record.secrets.items()} | variables)
-    # The other quarter is for the cells without their outputs, and for the files.
-    values_left, bytes_left = MOST_VALUES * 3 // 4, MOST_BYTES * 3 // 4
-    pieces = []
-    for entry in reversed(entries):
-        piece = encoder.encode(entry)
-        values = value_count(piece)
-        if isinstance(entry, CellRecord) and (values > values_left or len(piece) > bytes_left):
-            bare = replace(entry, outputs=[DROPPED_OUTPUT], tool_calls=[], invocation=without_stdin(entry.invocation))
-            piece = encoder.encode(bare)
-        else:
-            values_left -= values
-            bytes_left -= len(piece)
-        pieces.append(piece)
     images = {record.environment["image"]: record.image_record for record in records}
-    return b'{"entries":[%b],"images":%b}' % (b",".join(reversed(pieces)), _json(images))
+    return b'{"entries":[%b],"images":%b}' % (b",".join(map(encoder.encode, entries)), _json(images))
 
 
 def decode(encoded: bytes) -> list[Entry]:
     """Raises ValueError if it is not a history."""
-    if value_count(encoded) > MOST_VALUES:
-        raise ValueError(f"the notebook holds more than {MOST_VALUES:,} values")
+    check_cost(encoded, "its notebook")
     history = _History.model_validate_json(encoded)
     return list(map(functools.partial(_entry_of, history), history.entries))
 

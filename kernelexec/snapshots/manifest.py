@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
+from kernelexec.common.json_cost import structure_cost
+from kernelexec.common.sizes import MIB, size_text
 from kernelexec.result import Lost
 
-# A parsed value takes some 30 times the bytes of its JSON.
-MOST_VALUES = 8_000_000
+_MOST_STRUCTURE_BYTES = 384 * MIB  # Above what a session keeps of its history.
 MOST_INSTALLS = 1000
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Moment = Annotated[float, Field(ge=0, lt=2**37)]  # In seconds since the epoch, up to a year that dates can hold.
 _Word = Annotated[str, StringConstraints(max_length=1000)]
-_JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
-def value_count(encoded: bytes) -> int:
-    """At most how many values some JSON holds. This is found without parsing it."""
-    count = _separator_count(encoded)
-    if count <= MOST_VALUES // 100:
-        return count
-    # In pieces between the strings, as a list of them all could itself fill the memory.
-    count = end = 0
-    for string in _JSON_STRING.finditer(encoded):
-        count += 1 + _separator_count(encoded[end : string.start()])
-        end = string.end()
-        if count > MOST_VALUES:
-            return count
-    return count + _separator_count(encoded[end:])
-
-
-def _separator_count(encoded: bytes) -> int:
-    return sum(map(encoded.count, (b",", b"[", b"{")))
+def check_cost(encoded: bytes, what: str) -> None:
+    if structure_cost(encoded) > _MOST_STRUCTURE_BYTES:
+        raise ValueError(f"{what} would take more than {size_text(_MOST_STRUCTURE_BYTES)} to read")
 
 
 class StoredModel(BaseModel):

@@ -82,7 +82,7 @@ def test_junk_frames_are_refused_and_never_held(pieces):
 )
 def test_junk_is_not_a_message(frames):
     with contextlib.suppress(zmtp.ProtocolError):
-        assert isinstance(messages.parse(frames).content, dict)
+        assert isinstance(messages.parse(frames, 2**20).content, dict)
 
 
 @given(
@@ -101,7 +101,7 @@ def test_any_messages_make_valid_outputs(sent):
     transcript = Transcript(settings := Settings())
     for kind, content in sent:
         with contextlib.suppress(zmtp.ProtocolError):
-            transcript.add_message(messages.parse(messages.request(kind, content, {})))
+            transcript.add_message(messages.parse(messages.request(kind, content, {}), 2**20))
     outputs = transcript.outputs()
     nbformat.validate(nbformat.v4.new_code_cell(outputs=nbformat.from_dict(outputs)), "code_cell", 4)
     assert len(model_text(outputs, collect(None, {}, set(), settings, outputs).display_texts, [], 200, 0)[0]) <= 200

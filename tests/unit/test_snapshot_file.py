@@ -14,7 +14,6 @@ from kernelexec import SnapshotError
 from kernelexec.export.notebook import build_notebook
 from kernelexec.snapshots import file as snapshot_file
 from kernelexec.snapshots import history
-from kernelexec.snapshots.manifest import MOST_VALUES, value_count
 from kernelexec.snapshots.masks import Masker, Replacer, unmasking
 
 WHOLE = (ROOT / "tests/stored/version-1.snapshot").read_bytes()
@@ -70,11 +69,10 @@ def test_any_forged_field_gives_an_error_or_a_notebook(data, value):
         assert history.decode(history.encode(contents.entries, {})) == contents.entries
 
 
-def test_json_that_would_fill_the_memory_is_refused_unparsed_and_the_same_as_text_is_not():
-    bomb = b"[]," * MOST_VALUES
+def test_json_that_would_fill_the_memory_is_refused_unparsed():
+    bomb = b"[]," * 4_000_000
     with pytest.raises(SnapshotError, match="more than"):
         snapshot_file.read(sealed(b"[%b[]]" % bomb, CONTENTS.manifest.model_dump_json().encode()))
-    assert value_count(b'["%b\\""]' % bomb) < 5
 
 
 @given(st.lists(st.sampled_from([b"aaaabbbbcccc", b"aaaabbbbcccc-and-more", b"aaaab", b"c", b"-"])), st.integers(1, 30))

@@ -115,7 +115,7 @@ class RecordedSession:
                     result = await session.run(source, changes, listener)
             await complete_result(result, source, self._keeper.backend)
             result.inputs = list(self.history.inputs)
-            self.history.add_cell(cell_record(result))
+            self.history.add(cell_record(result))
         return result
 
     async def upload(self, uploads: Uploads) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import socket
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from kernelexec.backends.local.claimed import ClaimedSandbox
 from kernelexec.backends.local.packages import SessionPackages
 from kernelexec.backends.local.part_port import PART_PORT
 from kernelexec.backends.local.snapshot_steps import Report, lost_in, take_step, texts_in
+from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import MIB
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
@@ -23,7 +23,7 @@ from kernelexec.execution.kernel import Kernel
 from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.result import Lost
 from kernelexec.snapshots.file import Writer, failing_as
-from kernelexec.snapshots.manifest import MOST_VALUES, LanguagePart, Manifest, Part, value_count
+from kernelexec.snapshots.manifest import LanguagePart, Manifest, Part
 from kernelexec.snapshots.masks import Masker
 
 _READ_SIZE = MIB
@@ -147,8 +147,7 @@ class Saving:
     def _unread_outputs(self) -> list[Any]:
         """What background work has put out since the last cell."""
         outputs = list(map(Redactor(self._secrets).fields, self._sandbox.kernels.transcript.outputs()))
-        encoded = json.dumps(outputs).encode()
-        if len(encoded) <= _MOST_UNREAD_BYTES and value_count(encoded) <= MOST_VALUES // 8:
+        if cost_of(outputs) <= _MOST_UNREAD_BYTES:
             return outputs
         self._lost.append(Lost(None, "the output of background work", "it was too large"))
         return []

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import socket
+import struct
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -137,6 +138,9 @@ class BubblewrapSandbox:
     async def accept(self, port: int) -> socket.socket:
         connection, _ = await asyncio.get_running_loop().sock_accept(self._listeners[port])
         return own(connection)
+
+    async def break_off(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def claim(self) -> None:
         if self._init_pidfd and not self._cgroup:

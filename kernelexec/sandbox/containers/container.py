@@ -8,6 +8,7 @@ import itertools
 import logging
 import socket
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,8 @@ class Container:
         self._lifeline: socket.socket | None = None
         self._lifeline_lock = asyncio.Lock()
         self._is_wanted = True
+        self._connection_numbers = itertools.count()
+        self._numbers_by_connection: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
         self._limits_hit: Counter[str] = Counter()
 
     async def connect(self, folder: Path) -> None:
@@ -94,7 +97,15 @@ class Container:
         connection.close()
 
     async def accept(self, port: int) -> socket.socket:
-        return await self._ask(do="accept", port=port)
+        number = next(self._connection_numbers)
+        connection = await self._ask(do="accept", port=port, number=number)
+        self._numbers_by_connection[connection] = number
+        return connection
+
+    async def break_off(self, connection: socket.socket) -> None:
+        """The connection to pid 1 cannot carry a reset."""
+        answer = await self._ask(do="break_off", number=self._numbers_by_connection[connection])
+        answer.close()
 
     def claim(self) -> None:
         """The engine's limits hold from the start."""

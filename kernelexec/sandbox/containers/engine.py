@@ -36,6 +36,7 @@ _REQUEST_SECONDS, _PROGRAM_SECONDS = 600, 3600
 _REMOVAL_SECONDS, _REMOVAL_POLL_SECONDS = 10, 0.05
 _EVENT_SECONDS = 3  # A busy engine hears of a kill some time after it.
 _MOST_CONNECTIONS = 32
+_CONTROLLER_FLAGS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}  # As Docker names them.
 _PROGRAM_OPEN_FILES = 1024
 _PODMAN_PROCESSES = 16384  # For all containers together. Each has a cgroup for its own.
 
@@ -110,8 +111,18 @@ class Engine:
             "cap_drop": ["ALL"],
             "security_opt": ["no-new-privileges"],
         }
+        if any("selinux" in option for option in info.get("SecurityOptions", ())):
+            # It would refuse the cache, the mounts and pid 1's socket. To label those would change the user's files.
+            self.confinement["security_opt"].append("label=disable")
+        self.missing_controllers = self._missing_controllers()
         if name == "podman" and info.get("CgroupDriver") == "cgroupfs" and own_path():
             self.confinement["cgroup_parent"] = own_path()
+
+    def _missing_controllers(self) -> list[str]:
+        if self.name == "podman":  # What it tells a Docker client is true only of cgroup v1.
+            present = self.api.get(f"{self.api.base_url}/v4.0.0/libpod/info").json()["host"]["cgroupControllers"]
+            return [name for name in _CONTROLLER_FLAGS if name not in (present or ())]
+        return [name for name, flag in _CONTROLLER_FLAGS.items() if self.info.get(flag) is False]
 
     def ulimits(self, open_files: int) -> list[dict[str, Any]]:
         limits = {"nofile": open_files}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import secrets
 import shutil
 import sys
@@ -31,6 +32,12 @@ _log = logging.getLogger(__name__)
 _GVISOR_MEMORY = 128 * MIB  # Its own kernel counts against the container's memory.
 
 
+def _folder_for_sockets(cache: Path) -> Path:
+    """The engine must see it too, and a service of systemd may have a /tmp of its own."""
+    is_service = "INVOCATION_ID" in os.environ or "systemd-private" in Path("/proc/self/mountinfo").read_text()
+    return cache if is_service and os.access(cache, os.W_OK) else Path(tempfile.gettempdir())
+
+
 class ContainerRuntime:
     forks = False
 
@@ -49,7 +56,7 @@ class ContainerRuntime:
         except ENGINE_ERRORS as error:
             raise SandboxError(f"Cannot import the image into {engine.name}: {error}") from None
         self._owner = secrets.token_hex(8)
-        self._socket_folders = Path(tempfile.gettempdir(), f"kernelexec-{self._owner}")
+        self._socket_folders = _folder_for_sockets(settings.cache_dir) / f"kernelexec-{self._owner}"
         sweep = [sys.executable, "-P", "-m", Engine.__module__, engine.address, self._owner]
         self._janitor = Janitor([self._socket_folders], sweep)
         self._socket_folders.mkdir(0o700)
@@ -83,8 +90,8 @@ class ContainerRuntime:
 
     @property
     def enforcement(self) -> str:
-        missing = [name for name in ("MemoryLimit", "PidsLimit", "CpuCfsQuota") if self._engine.info.get(name) is False]
-        return f"the engine's cgroups, without {', '.join(missing)}" if missing else "the engine's cgroups"
+        missing = " or ".join(self._engine.missing_controllers)
+        return f"the engine's cgroups, with no limit on {missing}" if missing else "the engine's cgroups"
 
     def is_warm(self, template: Template) -> bool:
         return True
@@ -162,7 +169,7 @@ class ContainerRuntime:
             options["runtime"] = GVISOR
         else:
             options["pids_limit"] = limits.processes
-        if limits.cpus < machine_cpus():
+        if limits.cpus < machine_cpus() and "cpu" not in self._engine.missing_controllers:
             options.update(cpu_period=CPU_PERIOD, cpu_quota=CPU_PERIOD * limits.cpus)
         return options
 

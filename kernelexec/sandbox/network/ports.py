@@ -8,7 +8,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from kernelexec.common.telemetry import ignoring
+from kernelexec.common.telemetry import error_name, ignoring
 from kernelexec.sandbox.protocol import Sandbox
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -29,10 +29,13 @@ async def serve_port(sandbox: Sandbox, port: Port, handle: Handler) -> None:
     async def serve_client(connection: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=connection, limit=port.longest_line)
         try:
-            with ignoring(OSError, _log, f"serving a connection to port {port.number}"):
-                await handle(reader, writer)
-                writer.close()
-                await writer.wait_closed()
+            await handle(reader, writer)
+            writer.close()
+            await writer.wait_closed()
+        except OSError as error:
+            _log.debug("A connection to port %d ended with %s", port.number, error_name(error))
+            with ignoring(OSError, _log, "resetting a connection"):
+                await sandbox.break_off(connection)
         finally:
             writer.transport.abort()
             room.release()

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from kernelexec.common.sizes import KIB
 from kernelexec.common.telemetry import error_name, ignoring
+from kernelexec.common.threads import in_thread
+from kernelexec.sandbox.network.exchange import Exchange
 from kernelexec.sandbox.network.rules import Rules
+from kernelexec.sandbox.network.upstream import Streams, Upstream, UpstreamError, authority
 
 _log = logging.getLogger(__name__)
 _REQUEST_LINE = re.compile(rb"([A-Z]+) ([!-~]+) (HTTP/1\.[01])")
@@ -63,27 +65,45 @@ def _check_address(rules: Rules, host: str, port: int, family: int, address: str
         raise _RefusedError(reason)
 
 
-async def _dial(rules: Rules, host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _checked_addresses(rules: Rules, host: str, port: int) -> list[str]:
+    places = await in_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
+    for family, *_, place in places:
+        _check_address(rules, host, port, family, str(place[0]))
+    return [str(place[0]) for *_, place in places]
+
+
+async def _dial(rules: Rules, host: str, port: int, request: bytes | None) -> Streams:
+    """Return a connection on which `request` has been sent."""
     reason = rules.refuses_name(host, port)
     if reason:
         raise _RefusedError(reason)
+    upstream = Upstream.for_host(host, port, is_tunnel=request is None)
+    if upstream and rules.is_named(host, port):
+        with ignoring(socket.gaierror, _log, "looking up a named host, which the host's own proxy may know"):
+            await _checked_addresses(rules, host, port)
+        return await asyncio.wait_for(_through(upstream, host, port, request), _CONNECT_SECONDS)
     failure: Exception = OSError("it has no address")
-    for family, *_, place in await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM):
-        address = str(place[0])
-        _check_address(rules, host, port, family, address)
+    for address in await _checked_addresses(rules, host, port):
         try:  # By address, as a second look-up could give another.
-            return await asyncio.wait_for(asyncio.open_connection(address, port), _CONNECT_SECONDS)
+            connecting = upstream.tunnel(address, port) if upstream else asyncio.open_connection(address, port)
+            reader, writer = await asyncio.wait_for(connecting, _CONNECT_SECONDS)
         except OSError as error:
             failure = error
+        else:
+            writer.write(request or b"")
+            return reader, writer
     raise failure
 
 
-async def _copy(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
-    with ignoring(OSError, _log, "passing data through the proxy"):
-        while not source.at_eof():
-            target.write(await source.read(64 * KIB))
-            await target.drain()
-        target.write_eof()
+async def _through(upstream: Upstream, host: str, port: int, request: bytes | None) -> Streams:
+    if request is None:
+        return await upstream.tunnel(host, port)
+    reader, writer = await upstream.connect()
+    method, _, rest = request.partition(b" ")
+    rest_of_line, _, headers = rest.partition(b"\r\n")
+    origin = authority(host, port).encode()
+    writer.write(b"%b http://%b%b\r\n%b%b" % (method, origin, rest_of_line, upstream.authorization, headers))
+    return reader, writer
 
 
 def _refusal(status: HTTPStatus, text: str) -> bytes:
@@ -101,26 +121,22 @@ async def serve_proxy(
     except (ValueError, EOFError, asyncio.LimitOverrunError):
         writer.write(_refusal(HTTPStatus.BAD_REQUEST, "Not a request that the proxy can serve"))
         return
+    exchange = Exchange(reader, writer)
     try:
-        far_reader, far_writer = await _dial(rules, host, port)
+        await exchange.run(_dial(rules, host, port, request), b"" if request else b"HTTP/1.1 200 Connected\r\n\r\n")
     except _RefusedError as reason:
         _log.info("The proxy refused a host: %s", reason)  # The name is the cell's text, and could hold a secret.
         notice = f"The sandbox may not reach {host}: {reason}."
         notify(notice)
         writer.write(_refusal(HTTPStatus.FORBIDDEN, notice))
-        return
     except (OSError, UnicodeError) as error:
+        if exchange.has_connected:
+            raise
         _log.debug("The proxy could not reach a host: %s", error_name(error))
-        cause = "its name does not resolve" if isinstance(error, socket.gaierror | UnicodeError) else "no answer"
-        writer.write(_refusal(HTTPStatus.BAD_GATEWAY, f"Cannot reach {host}: {cause}."))
-        return
-    if request:
-        far_writer.write(request)
-    else:
-        writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
-    upload = asyncio.create_task(_copy(reader, far_writer))
-    try:
-        await _copy(far_reader, writer)
-    finally:
-        upload.cancel()
-        far_writer.transport.abort()
+        writer.write(_refusal(HTTPStatus.BAD_GATEWAY, f"Cannot reach {host}: {_cause_of(error)}."))
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, UpstreamError):
+        return str(error)
+    return "its name does not resolve" if isinstance(error, socket.gaierror | UnicodeError) else "no answer"

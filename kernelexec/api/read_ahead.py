@@ -1,0 +1,48 @@
+"""How far `map` runs ahead of its reader. Its methods run on the core loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from kernelexec.common.json_cost import cost_of
+from kernelexec.common.sizes import MIB
+from kernelexec.result import Result
+
+MOST_BYTES = 128 * MIB  # Of the inputs that wait, and again of the results that have not been read.
+
+
+class ReadAhead:
+    def __init__(self, width: int) -> None:
+        self._slots = asyncio.Semaphore(width)
+        self._order = asyncio.Lock()
+        self._unread: dict[int, int] = {}  # Each result's size, by its cell's number.
+        self._next_to_read = 0
+        self._has_changed = asyncio.Event()
+
+    async def run(self, number: int, call: Callable[[], Awaitable[Result]]) -> Result:
+        async with self._order:
+            await self._slots.acquire()
+            try:
+                while sum(self._unread.values()) > MOST_BYTES and number > self._next_to_read:
+                    self._has_changed.clear()
+                    await self._has_changed.wait()
+            except BaseException:
+                self._slots.release()
+                raise
+        try:
+            result = await call()
+            self._unread[number] = _size_of(result)
+            return result
+        finally:
+            self._slots.release()
+
+    def note_read(self) -> None:
+        self._unread.pop(self._next_to_read, None)
+        self._next_to_read += 1
+        self._has_changed.set()
+
+
+def _size_of(result: Result) -> int:
+    texts = len(result.stdout) + len(result.stderr) + len(result.code)
+    return texts + cost_of(result.outputs) + sum(len(attachment.data) for attachment in result.attachments)

@@ -1,0 +1,42 @@
+"""What JSON costs in memory once it is parsed, which can be thirty times its length. Nothing here parses it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic_core import to_json
+
+# In bytes, for the object that each mark stands for and the place that holds it.
+_MARK_COSTS = {b"[": 72, b"{": 200, b",": 40, b":": 30}
+_QUOTE_COST = 25
+_SMALL_COST = 2**16  # Below this, an estimate that is too high does no harm.
+_MOST_QUOTES = 4_000_000
+_WIDEST_CHARACTER = 4
+
+
+def structure_cost(encoded: bytes) -> int:
+    """Of its lists, objects and values, less the characters of its strings."""
+    cost = _cost_of_marks(encoded) + _QUOTE_COST * encoded.count(b'"')
+    if cost < _SMALL_COST:
+        return cost
+    # A mark within a string is only text.
+    unescaped = encoded.replace(b"\\\\", b"").replace(b'\\"', b"")
+    quotes = unescaped.count(b'"')
+    if quotes > _MOST_QUOTES:  # Telling them apart would itself take much memory.
+        return cost
+    return _cost_of_marks(b"".join(unescaped.split(b'"')[::2])) + _QUOTE_COST * quotes
+
+
+def _cost_of_marks(encoded: bytes) -> int:
+    return sum(cost * encoded.count(mark) for mark, cost in _MARK_COSTS.items())
+
+
+def parsed_cost(encoded: bytes) -> int:
+    # One emoji makes Python keep every character of its string in four bytes.
+    has_wide_character = b"\xf0" in encoded or b"\\ud8" in encoded
+    return structure_cost(encoded) + len(encoded) * (_WIDEST_CHARACTER if has_wide_character else 1)
+
+
+def cost_of(value: Any) -> int:
+    """For a value of JSON's types. Encoding it is far quicker than walking it."""
+    return parsed_cost(to_json(value, inf_nan_mode="null"))

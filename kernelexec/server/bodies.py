@@ -1,0 +1,84 @@
+"""Large answers, in pieces. One piece is encoded at a time, so that neither the memory nor the loop is taken up."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response, StreamingResponse
+
+from kernelexec.common.sizes import KIB
+from kernelexec.export.redaction import Redactor
+from kernelexec.result import Result
+
+_PIECE_SIZE = 768 * KIB  # A multiple of three, so that the pieces' base64 can be joined.
+_EMPTY_DATA = b'"data":""'
+
+
+@dataclass(frozen=True)
+class InBase64:
+    data: bytes
+
+
+class Body:
+    def __init__(self, *parts: bytes | InBase64) -> None:
+        self._parts = parts
+        self.size = sum(-(-len(part.data) // 3) * 4 if isinstance(part, InBase64) else len(part) for part in parts)
+
+    def _small_pieces(self) -> Iterator[bytes]:
+        for part in self._parts:
+            data = part.data if isinstance(part, InBase64) else part
+            for start in range(0, len(data), _PIECE_SIZE):
+                piece = data[start : start + _PIECE_SIZE]
+                yield base64.b64encode(piece) if isinstance(part, InBase64) else piece
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        gathered = bytearray()
+        for piece in self._small_pieces():
+            gathered += piece
+            if len(gathered) >= _PIECE_SIZE:
+                yield bytes(gathered)
+                gathered.clear()
+                await asyncio.sleep(0)  # Sending waits only for a client that is slow.
+        if gathered:
+            yield bytes(gathered)
+
+    def response(self, media_type: str, headers: dict[str, str] | None = None) -> Response:
+        if self.size <= _PIECE_SIZE:
+            return Response(b"".join(self._small_pieces()), headers=headers, media_type=media_type)
+        headers = {**(headers or {}), "Content-Length": str(self.size)}
+        return StreamingResponse(self.pieces(), headers=headers, media_type=media_type)
+
+
+def as_json(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def json_response(value: Any) -> Response:
+    return Body(as_json(value)).response("application/json")
+
+
+def result_parts(result: Result) -> list[bytes | InBase64]:
+    """The JSON of `Result.to_dict`."""
+    described = replace(result, attachments=[]).to_dict()
+    if result.secrets:
+        written = [result.outputs, described["details"]["tool_calls"]]
+        described["details"]["env_shown"] = _secrets_shown(result.secrets, written)
+    parts: list[bytes | InBase64] = [b'{"output":', as_json(described["output"])]
+    parts += [b',"details":', as_json(described["details"]), b',"attachments":[']
+    for number, attachment in enumerate(result.attachments):
+        before, _, after = as_json(replace(attachment, data=b"").to_dict()).rpartition(_EMPTY_DATA)
+        parts += [b"," if number else b"", before, b'"data":"', InBase64(attachment.data), b'"', after]
+    return [*parts, b"]}"]
+
+
+def _secrets_shown(secrets: dict[str, str], written: Any) -> dict[str, str]:
+    """The variables that the cell has given away already, so that the client's notebook can leave them out."""
+    before = as_json(written)
+    after = as_json(Redactor(secrets).value(written))
+    marks = {name: f"[env:{name}]".encode() for name in secrets}
+    return {name: secrets[name] for name, mark in marks.items() if after.count(mark) > before.count(mark)}
