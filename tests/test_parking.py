@@ -94,6 +94,48 @@ def test_two_processes_take_turns_with_one_session(parking):
             here.run("echo")
 
 
+def test_a_process_that_takes_a_session_over_keeps_it_and_can_read_and_stop_it(parking):
+    with parking(idle_timeout=600) as first, parking(idle_timeout=600) as second, ThreadPoolExecutor() as pool:
+        here = first.session(language="bash")
+        there = second.attach(here.id)
+        running = pool.submit(here.run, "sleep 75.25")
+        assert eventually(lambda: processes_with("75.25"))
+        there.interrupt()
+        assert running.result().exit_code == 130
+        assert [cell["source"] for cell in there.notebook()["cells"]] == ["sleep 75.25"]
+        here.run("")
+        there.run("sleep 76.25 &")
+        time.sleep(0.5)
+        assert processes_with("76.25")
+
+
+def test_a_close_parks_every_session_whatever_the_pool_and_the_limits_say(parking):
+    with ThreadPoolExecutor() as pool, parking(idle_timeout=600, concurrency=1, queue_size=0, language="bash") as box:
+        idle, stuck = box.session(max_snapshot_bytes="2KiB"), box.session(language="python")
+        idle.run("x=1")
+        ids = idle.id, stuck.id
+        pool.submit(
+            stuck.run, "import signal, subprocess; signal.signal(2, signal.SIG_IGN); subprocess.run(['sleep', '77.25'])"
+        )
+        assert eventually(lambda: processes_with("77.25"))
+    with parking() as box:
+        box.attach(ids[0]).note("While it was parked")
+    with parking(keep_for=0.001) as box:  # Which is not what these were promised.
+        attached = box.attach(ids[0])
+        assert attached.run("echo $x").output == "1\n"
+        assert attached.notebook()["cells"][1]["source"] == "While it was parked"
+        assert "was killed" in box.attach(ids[1]).run("1").output
+
+
+def test_a_session_is_not_revived_in_another_workdir(parking, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    with parking(workdir=tmp_path / "a") as box:
+        session_id = box.session(language="bash").id
+    with parking(workdir=tmp_path / "b") as box, pytest.raises(kernelexec.SnapshotError, match="another workdir"):
+        box.attach(session_id).run("echo")
+
+
 def test_a_parked_session_expires(parking, tmp_path):
     with parking(idle_timeout=0.05, keep_for=1) as box:
         session = box.session(language="bash")
@@ -148,20 +190,26 @@ def test_a_session_with_a_workdir_is_parked_without_its_files(parking, tmp_path)
 
 
 def test_a_server_parks_on_sigterm_by_default_and_its_client_goes_on(box):
-    with serving("--allow-internet", token="t") as server:
+    with serving("--allow-internet", "--allow-package", "sqlparse", token="t") as server:
         remote = kernelexec.connect(server.url, token="t")
         session = remote.session(env={"KEY": SECRET}, memory="1GiB")
         session.run("import os; key = os.environ['KEY']")
         with kernelexec.connect(server.url, token="t") as leaving:
-            left = leaving.session(language="bash", allow_internet=True)
+            left = leaving.session(language="bash", allow_internet=True, packages=["sqlparse"])
             left.run("x=5")
     with serving("--port", httpx.URL(server.url).port, "--memory", "512MiB", token="t"), remote:
+        remote.attach(session.id).list_files()  # Which wakes it without the variable.
         assert session.run("key == os.environ['KEY']").output == "True\n"
         assert session.run("len(In)").lost == []
         attached = remote.attach(left.id)
-        assert attached.run("echo $x $http_proxy").output == "5\n"  # The operator has since turned the network off.
+        result = attached.run("echo $x $http_proxy")  # The operator no longer allows the network, or the package.
+        assert (result.stdout, result.environment["packages"], result.lost[0].name) == (
+            "5\n",
+            [],
+            "the package sqlparse",
+        )
         assert remote.attach(session.id).offer().settings.memory == 512 * 2**20
-        assert [cell["source"] for cell in attached.notebook()["cells"]] == ["x=5", "echo $x $http_proxy"]
+        assert [cell["source"] for cell in attached.notebook()["cells"][1:]] == ["x=5", "echo $x $http_proxy"]
 
 
 def test_a_server_that_is_killed_while_it_parks_never_gives_a_wrong_state(box, tmp_path):

@@ -17,7 +17,7 @@ from kernelexec.api.options import CallOptions
 from kernelexec.api.portal import OnOutput, run_without_loop
 from kernelexec.api.session import AsyncSession
 from kernelexec.common.threads import off_loop
-from kernelexec.errors import ClosedError, InputError, PackageError
+from kernelexec.errors import ClosedError, InputError, PackageError, SnapshotError
 from kernelexec.result import CellTimeoutError, Result, Status
 
 _log = logging.getLogger("kernelexec.agents")
@@ -195,7 +195,7 @@ class CodeTool:
             if not (arguments.packages or arguments.r_packages):
                 raise  # They are the operator's, and the model can do nothing about them.
             return Answer.refusal(f"Nothing ran. {error}")
-        except ClosedError as error:
+        except (ClosedError, SnapshotError) as error:
             if not self._is_session:
                 raise
             return Answer.refusal(f"The cell gave no result, and what earlier cells made cannot be reached. {error}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -69,15 +70,19 @@ class LazySession:
             return self.session
 
     async def offer(self) -> Offer:
-        session = self.session or (await self._if_open() if self._exists else None)
+        session = self.session
+        if self._exists and not session:
+            with contextlib.suppress(ClosedError):  # A tool can be made for it, and will then tell the model.
+                session = await self._if_open()
         return await (session.offer() if session else self._keeper.offer(self._request))
 
     async def note(self, markdown: str) -> None:
-        async with self._opening:
-            if not self.session:
-                self._early_notes.append(markdown)
-                return
-        await self.session.note(markdown)
+        self._keeper.notes_under_way.adopt_current()
+        session = await self._if_open()
+        if session:
+            await session.note(markdown)
+        else:
+            self._early_notes.append(markdown)
 
     async def entries(self) -> list[Entry]:
         has_past = self._begin is not None and not self._is_closed

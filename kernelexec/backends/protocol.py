@@ -83,7 +83,7 @@ class BackendSession(SessionMethods):
         raise NotImplementedError
 
     async def save(self, writer: Writer) -> Manifest:
-        """Write a snapshot's parts, once any running cell has ended."""
+        """Write a snapshot's parts, once any running cell has ended. Neither this nor `fork` may be cancelled."""
         raise NotImplementedError
 
     async def fork(self, count: int) -> Sequence[BackendSession]:

@@ -90,8 +90,8 @@ async def _serve(box: AsyncInterpreter, arguments: argparse.Namespace) -> None:
     stopping = BackgroundTasks()
     async with box, stdio_server() as (reader, writer):
         tools.warm()
-        if sys.platform != "win32":
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: stopping.start(_stop(keeper)))
+        for number in () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: stopping.start(_stop(keeper)))
         await tools.server.run(reader, writer, tools.server.create_initialization_options())
 
 

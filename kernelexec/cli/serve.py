@@ -69,6 +69,8 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
     if token and not given:
         print(f"Token: {token}", file=sys.stderr)
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A terminal that closes must not cost the sessions.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     listener.listen(_BACKLOG)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
     async with box:  # After a second Ctrl-C, uvicorn would not close it.

@@ -49,6 +49,13 @@ class BackgroundTasks:
         task.add_done_callback(self._forget)
         return task
 
+    def adopt_current(self) -> None:
+        """Have `wait` cover the running task too."""
+        task = asyncio.current_task()
+        assert task
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()

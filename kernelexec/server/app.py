@@ -67,6 +67,9 @@ def create_app(
         )
         tenants = [operator, *tenants]
     check_distinct(tenants)
+    if len(tenants) > 1:  # Or one tenant, with sessions that cannot be parked, could keep the others out.
+        share = {"max_sessions": max(1, settings.max_sessions // len(tenants))}
+        tenants = [tenant.model_copy(update=share) if tenant.max_sessions is None else tenant for tenant in tenants]
     metrics = Metrics()
     idle_seconds = idle_timeout or settings.idle_timeout or IDLE_SECONDS
     shared: dict[str, Any] = {"tools": tools, "extra_packages": extra_packages, "idle_seconds": idle_seconds}

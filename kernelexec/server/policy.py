@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,15 +45,21 @@ class OperatorPolicy:
         """The operator may have tightened the settings since. Where the session's are now too loose, those hold."""
         changes: dict[str, Any] = {"allow_packages": self._operator.allow_packages}
         for name, value in stored.items():
+            if name == "allow_hosts":
+                value = [host for host in value if _allows_host(self._operator, host)]
             if name in SCOPES and SCOPES[name].request is not Request.NOTHING:
-                try:
-                    changes |= tightened(self._operator, {name: value})
-                except InputError:
-                    changes |= {"allow_hosts": (), "allow_internet": False} if name == "allow_hosts" else {}
+                with contextlib.suppress(InputError):
+                    changes = tightened(self._operator, {name: value}) | changes
+        if stored.get("allow_internet") and self._operator.allow_internet:  # Naming hosts has not turned it off.
+            changes["allow_internet"] = True
         return changes
 
     def check_packages(self, packages: Sequence[str], r_packages: Sequence[str]) -> None:
         _check_packages(self._operator, self._operator.replace({"packages": packages, "r_packages": r_packages}))
+
+
+def _allows_host(operator: Settings, host: str) -> bool:
+    return host in operator.allow_hosts or re.sub(r":\d+$", "", host) in operator.allow_hosts
 
 
 def _check_network(operator: Settings, wanted: Settings) -> None:
@@ -60,8 +67,7 @@ def _check_network(operator: Settings, wanted: Settings) -> None:
         raise ForbiddenError("This server does not allow internet access.")
     # Even with the internet allowed, as a named host may be a private one.
     for host in sorted(wanted.allow_hosts):
-        without_port = re.sub(r":\d+$", "", host)
-        if host not in operator.allow_hosts and without_port not in operator.allow_hosts:
+        if not _allows_host(operator, host):
             raise ForbiddenError(f"This server does not allow the host {host}.")
 
 

@@ -23,14 +23,14 @@ def checked_token(token: str) -> str:
 
 
 class Tenant(BaseModel):
-    """One token's share of a server. A quota that is not set is the server's own.
+    """One token's share of a server. A quota that is not set is the server's own, but for `max_sessions`.
 
     Attributes:
         name: Small letters, digits and `_`. It names the tenant's folder in `state_dir`, so its token can change.
         token: What its requests send.
         concurrency: Its cells that run at once.
         queue_size: Its cells that may wait for that.
-        max_sessions: Its sessions that are awake at once.
+        max_sessions: Its sessions that are awake at once. By default, an equal share of the server's.
         max_parked_bytes: The disk that its parked sessions take.
         list_sessions: Whether it may list its sessions, and so reach those of all who share its token.
         read_metrics: Whether it may read `/metrics`, which count all tenants together.

@@ -31,6 +31,10 @@ _LARGEST_MANIFEST = 64 * MIB
 _PIECE_SIZE = MIB
 
 
+class TooLargeError(SnapshotError):
+    pass
+
+
 @contextlib.contextmanager
 def failing_as(what: str) -> Iterator[None]:
     """`what` completes "Cannot ..."."""
@@ -61,7 +65,7 @@ class Writer:
 
     def write(self, data: bytes) -> None:
         if self.size + len(data) > self.limit:
-            raise SnapshotError(
+            raise TooLargeError(
                 f"The snapshot would be over {size_text(self.limit)}. "
                 "Delete large variables or files, or raise max_snapshot_bytes."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -12,12 +13,14 @@ from kernelexec.api.history import History
 from kernelexec.api.inputs import while_describing
 from kernelexec.api.records import complete_result
 from kernelexec.backends.protocol import Backend, BackendSession, Offer, SandboxRequest, Uploads
+from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.telemetry import span
 from kernelexec.execution.source import Source
 from kernelexec.export.entries import Entry, Reset
 from kernelexec.result import Listener, Lost, Result, cell_record
 
 _ONLY_READING = ("download", "list_files", "complete", "inspect")
+_LIKE_A_CELL = ("complete", "inspect", "install", "finish")
 
 
 class SessionInfo(str):
@@ -48,13 +51,16 @@ class Policy(Protocol):
         """What a parked session still gets of the settings that it was opened with."""
 
     def check_packages(self, packages: Sequence[str], r_packages: Sequence[str]) -> None:
-        """For those that a snapshot names."""
+        """For those that a snapshot names. Raises InputError."""
 
 
 class Keeper:
-    backend: Backend
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.notes_under_way = BackgroundTasks()  # No caller waits for a note, so `close` does.
+        self.is_closed = False
 
-    def turn(self) -> AbstractAsyncContextManager[None]:
+    def turn(self, session_order: asyncio.Lock | None = None) -> AbstractAsyncContextManager[None]:
         """Held while a cell runs, for a keeper that has only a share of its backend."""
         return contextlib.nullcontext()
 
@@ -96,6 +102,7 @@ class RecordedSession:
         self.uploaded = dict.fromkeys(request.files)  # The names of the files that it was given, in order.
         self.is_named = False  # Its id has been given out, so someone may come back for it.
         self._keeper = keeper
+        self._order = asyncio.Lock()  # So that a cell that waits for this session takes no turn from others.
 
     def _using(self, *, changes: bool) -> AbstractAsyncContextManager[BackendSession]:
         """`changes` is whether the use can make the session differ from its last snapshot."""
@@ -103,14 +110,15 @@ class RecordedSession:
 
     async def forward(self, method: str, **arguments: Any) -> Any:
         async with self._using(changes=method not in _ONLY_READING) as session:
-            value = await getattr(session, method)(**arguments)
+            async with self._keeper.turn(self._order) if method in _LIKE_A_CELL else contextlib.nullcontext():
+                value = await getattr(session, method)(**arguments)
             if method in ("reset", "finish"):
                 self.history.add(Reset())
         return value
 
     async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
         async with self._using(changes=True) as session:
-            async with self._keeper.turn():
+            async with self._keeper.turn(self._order):
                 with span("session.run"):
                     result = await session.run(source, changes, listener)
             await complete_result(result, source, self._keeper.backend)

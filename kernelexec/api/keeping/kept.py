@@ -1,4 +1,4 @@
-"""A session that this process keeps. It is awake, parked, or has ended."""
+"""A session that this process keeps. It is awake here, or else parked or awake in another process, until it ends."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from typing import Any, BinaryIO
 from kernelexec.api.history import History
 from kernelexec.api.keeping import parking
 from kernelexec.api.keeping.base import RecordedSession
-from kernelexec.api.keeping.roster import Roster
-from kernelexec.api.keeping.store import Record
+from kernelexec.api.keeping.roster import Roster, ended
+from kernelexec.api.keeping.store import Place, Record
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
 from kernelexec.common.tasks import seen_out
-from kernelexec.common.telemetry import error_name, id_of_secret, ignoring, span
+from kernelexec.common.telemetry import id_of_secret, ignoring, span
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import ClosedError, KernelExecError
-from kernelexec.export.entries import Entry, Note
+from kernelexec.export.entries import CellRecord, Entry, Note
+from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.result import Lost
 from kernelexec.snapshots.file import Writer, failing_as
 
@@ -43,6 +44,9 @@ class KeptSession(RecordedSession):
         self._timer: asyncio.TimerHandle | None = None
         self._is_saved = False  # Its snapshot has all that it has done.
         self._is_wanted = False  # By another process.
+        self._was_dropped = False
+        self._was_cut_off = False  # Its last result may never have been read.
+        self._has_new_variables = False  # Since it was revived.
         self._failures = 0  # To park, since it was last used.
         self._lost: list[Lost] = []
         self._ending: str | None = None  # Completes "The session ...".
@@ -58,13 +62,14 @@ class KeptSession(RecordedSession):
 
     def _take(self, live: BackendSession, entries: Sequence[Entry]) -> None:
         self._live = live
+        self._has_new_variables = False
         self._lost = list(live.lost)
         self.history = History([*entries, *self.history.entries()])
         self.uploaded = dict.fromkeys(file.name for file in self.history.inputs)
         self._keeper.note_awake(self)
 
     def _record(self) -> Record:
-        return parking.record_of(self._keeper.backend, self.request, list(self.uploaded))
+        return parking.record_of(self._keeper.settings, self.request, list(self.uploaded))
 
     def _tell(self, event: str, level: int = logging.INFO) -> None:
         _log.log(level, "Session %s %s", id_of_secret(self.id), event)
@@ -72,6 +77,7 @@ class KeptSession(RecordedSession):
     def give(self, request: SandboxRequest) -> None:
         """The variables and tools of someone who has attached. They hold from the next revival."""
         variables = {**self.request.changes.get("env", {}), **request.changes.get("env", {})}
+        self._has_new_variables |= variables != self.request.changes.get("env", {})
         changes = {**self.request.changes, "env": variables} if variables else self.request.changes
         self.request = replace(self.request, changes=changes, toolbox=request.toolbox or self.request.toolbox)
 
@@ -108,8 +114,11 @@ class KeptSession(RecordedSession):
 
     async def _awake(self) -> BackendSession:
         if self._ending:
-            raise ClosedError(f"The session {self._ending}. Its variables and files are gone: start a new one.")
+            raise ended(self._ending)
         if self._live and not self._live.is_alive and await self._has_snapshot():
+            await self._free_sandbox()
+        # Someone who lacked them has only looked at it, so it can still be revived with them.
+        if self._live and self._has_new_variables and self._is_saved and self._users == 1:
             await self._free_sandbox()
         if self._live is None:
             # If the caller gives up, the next one finds it awake.
@@ -128,7 +137,9 @@ class KeptSession(RecordedSession):
             try:
                 await self._claim()
                 async with self._keeper.turn():
-                    live, entries = await parking.revive(self._place, self._keeper.backend, self.request)
+                    live, entries = await parking.revive(
+                        self._place, self._keeper.backend, self.request, self._keeper.policy
+                    )
                 self._is_saved = self._place.is_current()
             except BaseException:
                 self._place.unlock()
@@ -147,8 +158,20 @@ class KeptSession(RecordedSession):
         self._keeper.note_parked(self)
         await live.close(is_saved=True)
 
-    def hand_over(self) -> None:
-        if not self._is_wanted:
+    @contextlib.asynccontextmanager
+    async def _claimed_while_parked(self) -> AsyncIterator[Place]:
+        assert self._place
+        await self._claim()
+        try:
+            yield self._place
+        finally:
+            self._place.unlock()
+
+    async def grant(self, wish: str) -> None:
+        """Another process's."""
+        if wish == "interrupt":
+            await self.forward("interrupt")
+        elif not self._is_wanted:
             self._is_wanted = True
             self.watch_idleness()
 
@@ -157,13 +180,15 @@ class KeptSession(RecordedSession):
             self._timer.cancel()
             self._timer = None
         seconds = self._keeper.settings.idle_seconds
-        if self._users or self._live is None or seconds is None:
-            return
-        if self._place and (self._is_wanted or self._keeper.is_stopping):
-            seconds = 1 if self._failures else 0
-        if self._failures:
-            seconds = min(seconds * 2 ** min(self._failures, 32), max(seconds, _LONGEST_RETRY_SECONDS))
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._on_idle)
+        if self._live and seconds and not self._users:
+            self._timer = asyncio.get_running_loop().call_later(self._seconds_to_wait(seconds), self._on_idle)
+
+    def _seconds_to_wait(self, idle_seconds: float) -> float:
+        is_urgent = self._place and (self._is_wanted or self._was_dropped or self._keeper.is_stopping)
+        if not self._failures:
+            return 0 if is_urgent else idle_seconds
+        first_pause = 1 if is_urgent else idle_seconds
+        return min(first_pause * 2.0 ** min(self._failures, 32), max(first_pause, _LONGEST_RETRY_SECONDS))
 
     def _on_idle(self) -> None:
         settings = self._keeper.settings
@@ -185,17 +210,22 @@ class KeptSession(RecordedSession):
                 await self._park()
             except KernelExecError as error:
                 self._failures += 1
-                self._tell(f"could not be parked ({error_name(error.__context__ or error)})", logging.WARNING)
+                fate = "is lost, as it" if self._keeper.is_closed else "stays awake, as it"
+                self._tell(f"{fate} could not be parked: {parking.cause_of(error)}", logging.WARNING)
                 self.watch_idleness()
 
     async def _park(self) -> None:
         assert self._live and self._place and self._keeper.store
         if self._live.is_alive and not self._is_saved:
-            # Where the session would be lost or stuck otherwise, the quota gives way.
-            within_quota = not (self._is_wanted or self._keeper.is_stopping)
+            settings = self._keeper.settings.replace(self.request.changes)
+            # Where the session would be lost or stuck otherwise, the limits give way to what a sandbox can hold.
+            is_forced = self._is_wanted or self._keeper.is_stopping
+            limit = max(settings.max_snapshot_bytes, 2 * (settings.memory + settings.disk) if is_forced else 0)
             with span("session.park"):
                 store = self._keeper.store
-                await parking.store_snapshot(store, self._place, self._record(), self._save, within_quota=within_quota)
+                await parking.store_snapshot(
+                    store, self._place, self._record(), self._save, limit, within_quota=not is_forced
+                )
             self._is_saved = True
             if self._users:  # It is needed again, and still has what a snapshot cannot hold.
                 await self._mark_changed()
@@ -204,11 +234,12 @@ class KeptSession(RecordedSession):
         with ignoring(OSError, _log, "noting a session's last use"):
             await in_thread(self._place.set_last_use, self.last_used)
         self._place.unlock()
-        self._is_wanted = False
+        self._is_wanted = self._was_dropped = False
         self._tell("was parked")
 
     async def park_for_good(self) -> None:
         """As the interpreter closes."""
+        self._was_cut_off = self._users > 0
         while self._users:
             with ignoring(KernelExecError, _log, "interrupting a session that is to be parked"):
                 await self.forward("interrupt")
@@ -221,20 +252,34 @@ class KeptSession(RecordedSession):
 
     async def forward(self, method: str, **arguments: Any) -> Any:
         if method == "interrupt" and not self._ending:  # It must neither wait for the lock nor wake the session.
-            return await self._live.interrupt() if self._live else None
+            return await self._interrupt()
         return await super().forward(method, **arguments)
 
+    async def _interrupt(self) -> None:
+        if self._live:
+            await self._live.interrupt()
+        elif self._keeper.store and not self._keeper.is_closed:
+            place = self._keeper.store.place(self.id)  # Its own, whose lock may be held by a revival.
+            await in_thread(parking.interrupt_elsewhere, place)
+
     async def note(self, markdown: str) -> None:
-        with ignoring(KernelExecError, _log, "waking a session for a note, which is held until it wakes"):
-            async with self._using(changes=True):
-                pass
-        self.history.add(Note(markdown))
+        async with self._lock:
+            with ignoring((KernelExecError, OSError), _log, "storing a note, which is held in memory instead"):
+                if self._live is None and not self._ending:
+                    redactor = Redactor(self._keeper.settings.replace(self.request.changes).env, SHORTEST_IN_CODE)
+                    async with self._claimed_while_parked() as place:
+                        await in_thread(place.add_note, redactor.value(markdown))
+                    return
+                if self._is_saved:
+                    await self._mark_changed()
+            self.history.add(Note(markdown))
 
     async def entries(self) -> list[Entry]:
         async with self._lock:
-            is_parked = self._live is None and not self._ending
-            saved = await in_thread(parking.saved_entries, self._place) if self._place and is_parked else []
-            return [*saved, *self.history.entries()]
+            if self._live or self._ending:
+                return self.history.entries()
+            async with self._claimed_while_parked() as place:
+                return [*await in_thread(parking.saved_entries, place), *self.history.entries()]
 
     async def lost(self) -> list[Lost]:
         if not (self._ending or self._keeper.is_closed):
@@ -243,29 +288,40 @@ class KeptSession(RecordedSession):
         return list(self._lost)
 
     async def save(self, file: BinaryIO) -> list[Lost]:
-        async with self._using(changes=False), self._keeper.turn():
-            return await self._save(file)
+        async def work() -> list[Lost]:
+            async with self._using(changes=False), self._keeper.turn(self._order):
+                return await self._save(file, self._keeper.settings.replace(self.request.changes).max_snapshot_bytes)
 
-    async def _save(self, file: BinaryIO, room: int | None = None) -> list[Lost]:
+        return await seen_out(work())
+
+    async def _save(self, file: BinaryIO, limit: int) -> list[Lost]:
         assert self._live
-        settings = self._keeper.settings.replace(self.request.changes)
-        writer = Writer(file, min(settings.max_snapshot_bytes, room or settings.max_snapshot_bytes))
+        writer = Writer(file, limit)
         manifest = await self._live.save(writer)
-        await in_thread(writer.finish, manifest, self.history.entries(), settings.env)
+        entries = self.history.entries()
+        if self._was_cut_off and entries and isinstance(entries[-1], CellRecord) and entries[-1].state_lost:
+            gone = Lost(None, "every variable", "the last cell did not stop as the interpreter closed, and was killed")
+            manifest = parking.with_lost(manifest, [gone])
+        await in_thread(writer.finish, manifest, entries, self._keeper.settings.replace(self.request.changes).env)
         return manifest.lost
 
     async def fork(self, count: int) -> Sequence[RecordedSession]:
         async def work() -> list[KeptSession]:
-            async with self._using(changes=False) as live, self._keeper.turn():
+            async with self._using(changes=False) as live, self._keeper.turn(self._order):
                 with self._keeper.room_for(count, is_new=True), span("session.fork", count=count):
                     branches = await live.fork(count)
-                    entries = self.history.entries()
-                    return [await start(self._keeper, self.request, branch, entries) for branch in branches]
+                entries = self.history.entries()
+                return await asyncio.gather(*(start(self._keeper, self.request, one, entries) for one in branches))
 
         return await seen_out(work(), undo=lambda branches: asyncio.gather(*(branch.close() for branch in branches)))
 
     async def let_go(self) -> None:
-        if not (self.is_named or self._place):
+        if self.is_named:
+            return
+        if self._place:  # It can still be listed.
+            self._was_dropped = True
+            self.watch_idleness()
+        else:
             await self.close()
 
     async def close(self) -> None:

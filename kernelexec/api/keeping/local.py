@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from kernelexec.api.inputs import while_describing
 from kernelexec.api.keeping.base import Policy, RecordedSession, SessionInfo
-from kernelexec.api.keeping.roster import Roster
+from kernelexec.api.keeping.roster import Roster, ended
 from kernelexec.api.portal import CoreTask
 from kernelexec.backends.protocol import Offer, SandboxRequest, SessionBackend
 from kernelexec.common.tasks import detached_task
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import background_loop, call_on, in_thread
-from kernelexec.errors import ClosedError, UnknownSessionError
+from kernelexec.errors import UnknownSessionError
 
 if TYPE_CHECKING:
     from kernelexec.api.keeping.kept import KeptSession
@@ -35,8 +35,7 @@ class LocalKeeper(Roster):
     def __init__(
         self, backend: SessionBackend, own_settings: dict[str, Any] | None = None, policy: Policy | None = None
     ) -> None:
-        super().__init__(backend, own_settings or {})
-        self._policy = policy
+        super().__init__(backend, own_settings or {}, policy)
         self._owns_backend = own_settings is None
         self._shares: list[LocalKeeper] = []
         self._is_counted = asyncio.Event()  # The store has been swept once.
@@ -61,7 +60,7 @@ class LocalKeeper(Roster):
         await self._wait_until_counted()
         with self.room_for(1, is_new=True):
             live, inputs = await while_describing(self.backend.open(request), request.files)
-            return await start(self, request, live, inputs)
+        return await start(self, request, live, inputs)
 
     async def resume(self, snapshot: BinaryIO, request: SandboxRequest) -> RecordedSession:
         from kernelexec.api.keeping.kept import start
@@ -71,18 +70,17 @@ class LocalKeeper(Roster):
         with self.room_for(1, is_new=True):
             async with self.turn():
                 contents = await in_thread(read, snapshot, self.settings.replace(request.changes).max_snapshot_bytes)
-                for asked in contents.manifest.installs if self._policy else ():
-                    assert self._policy
-                    self._policy.check_packages(asked.packages, asked.r_packages)
+                for asked in contents.manifest.installs:
+                    if self.policy:
+                        self.policy.check_packages(asked.packages, asked.r_packages)
                 resuming = self.backend.resume(request, snapshot, contents.manifest)
                 live, inputs = await while_describing(resuming, request.files)
-            return await start(self, request, live, [*contents.entries, *inputs])
+        return await start(self, request, live, [*contents.entries, *inputs])
 
     async def attach(self, session_id: str, request: SandboxRequest) -> RecordedSession:
         self.check_open()
         if session_id in self._endings:
-            how = self._endings[session_id]
-            raise ClosedError(f"The session {how}. Its variables and files are gone: start a new one.")
+            raise ended(self._endings[session_id])
         session = self.awake.get(session_id) or await self._find_parked(session_id)
         session.give(request)
         if session_id not in self.awake:
@@ -100,7 +98,7 @@ class LocalKeeper(Roster):
         record = await in_thread(parking.find_record, place)
         session: KeptSession | None = self._known.get(session_id)
         if session is None:
-            changes = self._policy.for_revival(record.settings) if self._policy else record.settings
+            changes = self.policy.for_revival(record.settings) if self.policy else record.settings
             session = self._known[session_id] = KeptSession(self, session_id, SandboxRequest(changes))
             session.uploaded = dict.fromkeys(record.uploaded)
         return session
@@ -124,8 +122,9 @@ class LocalKeeper(Roster):
         assert self.store
         while True:
             held = set(self._held)
+            last_uses = {session.id: session.last_used for session in self.awake.values()}
             with ignoring(OSError, _log, "sweeping state_dir"):
-                for session_id in held - await in_thread(self.store.sweep):
+                for session_id in held - await in_thread(self.store.sweep, last_uses):
                     self._held.pop(session_id, None)
             self._is_counted.set()
             await asyncio.sleep(min(self.settings.keep_for / 2, _LONGEST_SWEEP_SECONDS))
@@ -135,9 +134,10 @@ class LocalKeeper(Roster):
         while True:
             await asyncio.sleep(_REQUEST_POLL_SECONDS)
             with ignoring(OSError, _log, "looking for sessions that other processes want"):
-                wanted = await in_thread(self.store.take_requests, set(self.awake)) if self.awake else set()
-                for session_id in wanted & self.awake.keys():
-                    self.awake[session_id].hand_over()
+                wishes = await in_thread(self.store.take_wishes, set(self.awake)) if self.awake else []
+                for session_id, wish in wishes:
+                    if session_id in self.awake:
+                        self.tasks.start(self.awake[session_id].grant(wish))
 
     async def begin_to_stop(self) -> None:
         for keeper in (self, *self._shares):
@@ -150,8 +150,10 @@ class LocalKeeper(Roster):
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
+        await self.notes_under_way.wait()
         self.is_stopping = self.is_closed = True
-        parkings = [session.park_for_good() for session in self.awake.values()] if self.store else []
+        # With those that are just being revived.
+        parkings = [session.park_for_good() for session in self._known.values()] if self.store else []
         await asyncio.gather(*parkings, *(share.close() for share in self._shares))
         await self.tasks.wait()
         for chore in self._chores:

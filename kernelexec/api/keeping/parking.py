@@ -10,18 +10,24 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from kernelexec.api.keeping.base import Policy
 from kernelexec.api.keeping.store import DRAFT, Place, Record, Store
 from kernelexec.backends.protocol import BackendSession, SandboxRequest, SessionBackend
+from kernelexec.common.telemetry import error_name
 from kernelexec.common.threads import in_thread
-from kernelexec.errors import CapacityError, ClosedError, SnapshotError, UnknownSessionError
-from kernelexec.export.entries import Entry
+from kernelexec.config import Settings
+from kernelexec.errors import CapacityError, ClosedError, InputError, SnapshotError, UnknownSessionError
+from kernelexec.export.entries import Entry, Note
 from kernelexec.result import Lost
 from kernelexec.snapshots import file as snapshot_file
-from kernelexec.snapshots.file import Draft, failing_as
-from kernelexec.snapshots.manifest import Manifest
+from kernelexec.snapshots.file import Draft, TooLargeError, failing_as
+from kernelexec.snapshots.manifest import Manifest, Packages
 
+Save = Callable[[BinaryIO, int], Awaitable[object]]  # Is given the file, and the most that it may write.
 NO_SUCH_SESSION = "There is no such session. It may have been closed, or have expired. Start a new one."
 _HANDOVER_POLL_SECONDS = 0.02
+# These stay as they were, even if the session had them from an interpreter that is set up otherwise now.
+_PART_OF_THE_STATE = ("language", "memory", "disk", "max_files")
 _USING_STATE_DIR = "use state_dir"
 
 
@@ -29,22 +35,20 @@ class OverQuotaError(SnapshotError):
     pass
 
 
-def record_of(backend: SessionBackend, request: SandboxRequest, uploaded: list[str]) -> Record:
-    settings = backend.settings.replace(request.changes)  # With its paths made absolute.
-    stored = settings.model_dump(mode="json", include=request.changes.keys() - {"env"})
-    return Record(stored, sorted(request.changes.get("env", ())), uploaded)
+def record_of(settings: Settings, request: SandboxRequest, uploaded: list[str]) -> Record:
+    """`settings` are the keeper's."""
+    own = settings.replace(request.changes)  # With its paths made absolute.
+    stored = own.model_dump(mode="json", include={*request.changes, *_PART_OF_THE_STATE} - {"env"})
+    return Record(stored, sorted(own.env), uploaded, str(own.workdir) if own.workdir else None, own.keep_for)
 
 
 def find_record(place: Place) -> Record:
     """This blocks."""
-    with failing_as(_USING_STATE_DIR):
-        with contextlib.suppress(FileNotFoundError):
-            if place.has_expired():
-                place.tidy()
+    with failing_as(_USING_STATE_DIR), contextlib.suppress(FileNotFoundError):
         record = place.read_record()
-    if record is None:
-        raise UnknownSessionError(NO_SUCH_SESSION)
-    return record
+        if record and not place.has_expired():
+            return record
+    raise UnknownSessionError(NO_SUCH_SESSION)
 
 
 async def claim(place: Place, patience: float) -> None:
@@ -60,29 +64,35 @@ def _lock_or_ask(place: Place) -> bool:
     find_record(place)
     with failing_as(_USING_STATE_DIR), contextlib.suppress(FileNotFoundError):  # The next try will tell of that.
         if place.try_lock():
+            place.withdraw_wishes()
             return True
-        place.ask_for()
+        place.ask_holder_to("park")
     return False
 
 
+def interrupt_elsewhere(place: Place) -> None:
+    """This blocks."""
+    with failing_as(_USING_STATE_DIR), contextlib.suppress(FileNotFoundError):
+        if not place.try_lock():
+            place.ask_holder_to("interrupt")
+        place.unlock()
+
+
 async def store_snapshot(
-    store: Store,
-    place: Place,
-    record: Record,
-    save: Callable[[BinaryIO, int], Awaitable[object]],
-    *,
-    within_quota: bool,
+    store: Store, place: Place, record: Record, save: Save, limit: int, *, within_quota: bool
 ) -> None:
-    """`save` is given the file, and the most that it may write."""
     with failing_as(_USING_STATE_DIR):
         if not await in_thread(place.snapshot):  # The disk may have been full when the session was opened.
             await in_thread(place.create, record)
         old_size = await in_thread(place.size)
-        room = store.quota - store.used + old_size if within_quota else 2**63
-        if room <= 0:
-            raise OverQuotaError("max_parked_bytes is used up.")
+        room = store.quota - store.used + old_size if within_quota else limit
         with contextlib.closing(await in_thread(Draft, place.target, DRAFT)) as draft:
-            await save(draft.file, room)
+            try:
+                await save(draft.file, min(room, limit))
+            except TooLargeError:
+                if room >= limit:
+                    raise
+                raise OverQuotaError("max_parked_bytes is used up.") from None
             growth = draft.file.tell() - old_size
             if not store.count(growth, within_quota=within_quota):  # Others were being parked meanwhile.
                 raise OverQuotaError("max_parked_bytes is used up.")
@@ -94,18 +104,29 @@ async def store_snapshot(
         await in_thread(place.settle, record)
 
 
+def cause_of(error: Exception) -> str:
+    """Of a failure to park, for the log."""
+    if isinstance(error, OverQuotaError | TooLargeError):
+        return f"it is over {'max_parked_bytes' if isinstance(error, OverQuotaError) else 'max_snapshot_bytes'}"
+    return error_name(error.__context__ or error)
+
+
 def saved_entries(place: Place) -> list[Entry]:
     """This blocks."""
     path = place.snapshot()
     if path is None:
         return []
     with snapshot_file.open_file(path) as file:
-        return snapshot_file.read(file).entries
+        return [*snapshot_file.read(file).entries, *map(Note, place.notes())]
 
 
-async def revive(place: Place, backend: SessionBackend, request: SandboxRequest) -> tuple[BackendSession, list[Entry]]:
+async def revive(
+    place: Place, backend: SessionBackend, request: SandboxRequest, policy: Policy | None
+) -> tuple[BackendSession, list[Entry]]:
     """The place must have been claimed."""
     record = await in_thread(find_record, place)
+    settings = backend.settings.replace(request.changes)
+    _check_workdir(record, settings)
     path: Path | None = await in_thread(place.snapshot)
     if path is None:
         raise ClosedError(
@@ -114,13 +135,40 @@ async def revive(place: Place, backend: SessionBackend, request: SandboxRequest)
         )
     with await in_thread(snapshot_file.open_file, path) as file:
         contents = await in_thread(snapshot_file.read, file)
-        given = backend.settings.replace(request.changes).env
         reason = "the values of env= are not stored, and it was not given again"
-        lost = [Lost(None, f"${name}", reason) for name in record.env_names if name not in given]
-        manifest = contents.manifest.model_copy(update={"lost": [*contents.manifest.lost, *lost]})
+        lost = [Lost(None, f"${name}", reason) for name in record.env_names if name not in settings.env]
+        manifest = with_lost(contents.manifest, lost)
+        if policy:
+            manifest = _with_allowed_packages(manifest, policy)
         if path != place.target:
             manifest = _rolled_back(manifest)
-        return await backend.resume(request, file, manifest), contents.entries
+        notes = await in_thread(place.notes)
+        return await backend.resume(request, file, manifest), [*contents.entries, *map(Note, notes)]
+
+
+def _check_workdir(record: Record, settings: Settings) -> None:
+    """Its open files would be opened again in the other folder, and written to."""
+    if record.workdir != (str(settings.workdir) if settings.workdir else None):
+        had = "another workdir" if record.workdir else "no workdir"
+        raise SnapshotError(f"The session was parked with {had}. Only an interpreter that has the same can revive it.")
+
+
+def with_lost(manifest: Manifest, lost: list[Lost]) -> Manifest:
+    return manifest.model_copy(update={"lost": [*manifest.lost, *lost]})
+
+
+def _with_allowed_packages(manifest: Manifest, policy: Policy) -> Manifest:
+    installs = []
+    lost = []
+    for asked in manifest.installs:
+        try:
+            policy.check_packages(asked.packages, asked.r_packages)
+            installs.append(asked)
+        except InputError:
+            installs.append(Packages())
+            names = (*asked.packages, *asked.r_packages)
+            lost += [Lost(None, f"the package {name}", "the server no longer allows it") for name in names]
+    return with_lost(manifest.model_copy(update={"installs": installs}), lost)
 
 
 def _rolled_back(manifest: Manifest) -> Manifest:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
-from kernelexec.api.keeping.base import Keeper, RecordedSession
+from kernelexec.api.keeping.base import Keeper, Policy, RecordedSession
 from kernelexec.backends.local.capacity import Capacity
 from kernelexec.backends.protocol import SessionBackend
 from kernelexec.common.sizes import machine_cpus, size_text
@@ -26,12 +26,17 @@ _log = logging.getLogger(__name__)
 _ENDINGS_KEPT = 100_000
 
 
+def ended(how: str) -> ClosedError:
+    return ClosedError(f"The session {how}. Its variables and files are gone: start a new one.")
+
+
 class Roster(Keeper):
     backend: SessionBackend
 
-    def __init__(self, backend: SessionBackend, own_settings: dict[str, Any]) -> None:
+    def __init__(self, backend: SessionBackend, own_settings: dict[str, Any], policy: Policy | None) -> None:
         """`own_settings` differ from the backend's. Its limits still hold for all its keepers together."""
-        self.backend = backend
+        super().__init__(backend)
+        self.policy = policy
         self.settings: Settings = backend.settings.model_copy(update=own_settings)
         self.store: Store | None = None
         if self.settings.state_dir:
@@ -42,17 +47,16 @@ class Roster(Keeper):
         self.tasks = BackgroundTasks()
         self.parking_slots = asyncio.Semaphore(2 * machine_cpus())
         self.is_stopping = False  # Each session is parked as soon as it is not in use.
-        self.is_closed = False
         self._own_settings = own_settings
-        self._capacity = Capacity(self.settings) if "concurrency" in own_settings else None
+        self._capacity = Capacity(self.settings) if own_settings.keys() & {"concurrency", "queue_size"} else None
         self._opening_count = 0
         self._known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         # A parked session takes no memory, unless it has variables or tools, which cannot be stored.
         self._held: dict[str, RecordedSession] = {}
         self._endings: dict[str, str] = {}  # For whoever asks later.
 
-    def turn(self) -> AbstractAsyncContextManager[None]:
-        return self._capacity.turn() if self._capacity else super().turn()
+    def turn(self, session_order: asyncio.Lock | None = None) -> AbstractAsyncContextManager[None]:
+        return self._capacity.turn(session_order) if self._capacity else super().turn()
 
     def check_open(self) -> None:
         if self.is_closed:

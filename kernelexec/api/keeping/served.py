@@ -13,7 +13,7 @@ from kernelexec.api.keeping.base import Keeper, Policy, RecordedSession, Session
 from kernelexec.backends.http.backend import HttpBackend
 from kernelexec.backends.http.session import HttpSession
 from kernelexec.backends.protocol import BackendSession, Offer, SandboxRequest
-from kernelexec.common.telemetry import ignoring
+from kernelexec.common.telemetry import error_name, ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.export.entries import Entry, Note
@@ -26,10 +26,6 @@ _log = logging.getLogger(__name__)
 
 class ServedKeeper(Keeper):
     backend: HttpBackend
-
-    def __init__(self, backend: HttpBackend) -> None:
-        self.backend = backend
-        self.is_closed = False
 
     def share(self, own_settings: dict[str, Any], policy: Policy) -> Keeper:
         """For a server that only passes its requests on to this one, whose own limits then hold."""
@@ -46,7 +42,7 @@ class ServedKeeper(Keeper):
         try:
             _, inputs = await while_describing(remote.upload(request.files), request.files)
         except BaseException:
-            await remote.close()
+            await session.close()
             raise
         session.history.add_inputs(inputs)
         return session
@@ -58,6 +54,7 @@ class ServedKeeper(Keeper):
         return [SessionInfo(**entry) for entry in await self.backend.sessions()]
 
     async def close(self) -> None:
+        await self.notes_under_way.wait()
         self.is_closed = True
         await self.backend.close()
 
@@ -128,8 +125,12 @@ class ServedSession(RecordedSession):
     async def close(self) -> None:
         if not self._is_reachable:
             return
-        self._is_closed = True
         if not self._has_history:  # Its notebook can be saved after this.
             with ignoring(KernelExecError, _log, "fetching the notebook of a session that is being closed"):
                 await self._fetch_history()
-        await self._remote.close()
+        try:
+            await self._remote.close()
+        except KernelExecError as error:  # To raise would hide the error that is ending a `with` block.
+            _log.warning("A session could not be closed (%s). Close it again, or it will expire", error_name(error))
+        else:
+            self._is_closed = True

@@ -3,7 +3,8 @@
 sessions/ID/record.json   its settings; the file's time is that of the session's last use
 sessions/ID/lock          held by the process that has the session awake
 sessions/ID/snapshot      renamed to `outdated` once the session has changed
-wanted/ID                 asks the process that has the session to park it
+sessions/ID/notes         those that were added while it was parked, as a line of JSON each
+wanted/ID.park            asks the process that has the session to park it; ID.interrupt, to stop its cell
 """
 
 from __future__ import annotations
@@ -19,16 +20,20 @@ import shutil
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from kernelexec.api.keeping.base import SessionInfo
-from kernelexec.errors import InputError, SnapshotError
+from kernelexec.errors import ClosedError, InputError, KernelExecError, SnapshotError
 
 _RECORD_VERSION = 1
 _ID = re.compile(r"[0-9a-f]{48}")
 _RECORD, _LOCK, _CURRENT, _OUTDATED, DRAFT = "record.json", "lock", "snapshot", "outdated", "draft"
+_NOTES = "notes"
+Wish = Literal["park", "interrupt"]
+_WISHES: tuple[Wish, ...] = ("park", "interrupt")
 _held_locks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
@@ -43,9 +48,11 @@ os.register_at_fork(after_in_child=_close_locks_in_fork)
 
 @dataclass(frozen=True)
 class Record:
-    settings: dict[str, Any]  # Those that the session changed, less `env`.
+    settings: dict[str, Any]  # Less `env`.
     env_names: list[str]
     uploaded: list[str]
+    workdir: str | None
+    keep_for: float
 
 
 class Place:
@@ -79,15 +86,15 @@ class Place:
     def read_record(self) -> Record | None:
         try:
             fields = json.loads(self._path(_RECORD).read_bytes())
-            if fields["version"] != _RECORD_VERSION:
-                raise SnapshotError("The session was parked by a later kernelexec. Upgrade this one.")
-            return Record(dict(fields["settings"]), list(fields["env_names"]), list(fields["uploaded"]))
+            is_later = fields.pop("version") != _RECORD_VERSION
+            record = None if is_later else Record(**fields)
         except FileNotFoundError:
             return None
-        except SnapshotError:
-            raise
-        except (ValueError, LookupError, TypeError):
-            raise SnapshotError(f"The parked session's {_RECORD} is damaged.") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ClosedError(f"The parked session's {_RECORD} is damaged. Start a new one.") from None
+        if is_later:
+            raise SnapshotError("The session was parked by a later kernelexec. Upgrade this one.")
+        return record
 
     def try_lock(self) -> bool:
         """Raises FileNotFoundError if the place is not there."""
@@ -108,8 +115,24 @@ class Place:
             self._lock.close()
             self._lock = None
 
-    def ask_for(self) -> None:
-        (self._store.folder / "wanted" / self._id).touch()
+    def ask_holder_to(self, wish: Wish) -> None:
+        (self._store.folder / "wanted" / f"{self._id}.{wish}").touch()
+
+    def withdraw_wishes(self) -> None:
+        """They were meant for the last holder."""
+        for wish in _WISHES:
+            (self._store.folder / "wanted" / f"{self._id}.{wish}").unlink(missing_ok=True)
+
+    def add_note(self, markdown: str) -> None:
+        with open(self._path(_NOTES), "a", opener=_private) as file:
+            file.write(f"\n{json.dumps(markdown)}")
+
+    def notes(self) -> list[str]:
+        found = []
+        for line in self._path(_NOTES).read_text().splitlines() if self._path(_NOTES).exists() else ():
+            with contextlib.suppress(ValueError):  # It is the first, or was cut by a full disk.
+                found.append(json.loads(line))
+        return found
 
     def snapshot(self) -> Path | None:
         return next((path for path in map(self._path, (_CURRENT, _OUTDATED)) if path.exists()), None)
@@ -131,7 +154,8 @@ class Place:
     def settle(self, record: Record) -> None:
         """Once a new snapshot is at `target`."""
         self._write_record(record, sync=True)
-        self._path(_OUTDATED).unlink(missing_ok=True)
+        for name in (_OUTDATED, _NOTES):
+            self._path(name).unlink(missing_ok=True)
         folder = os.open(self._path(), os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -153,19 +177,27 @@ class Place:
         return (record if record.exists() else self._path()).stat().st_mtime
 
     def has_expired(self) -> bool:
-        return time.time() - self.last_use() > self._store.keep_for
+        idle_seconds = time.time() - self.last_use()
+        if idle_seconds <= self._store.keep_for:
+            return False
+        with contextlib.suppress(KernelExecError):  # The process that parked it may have promised more.
+            record = self.read_record()
+            return record is None or idle_seconds > record.keep_for
+        return True
 
-    def tidy(self) -> None:
-        """Remove it if it has expired, and what a process that was killed has left in it."""
-        leftovers = [DRAFT, _OUTDATED] if self.is_current() else [DRAFT]
-        has_work = self.has_expired() or any(self._path(name).exists() for name in leftovers)
-        if not (has_work and self.try_lock()):
+    def _leftovers(self) -> list[Path]:
+        names = [DRAFT, _OUTDATED] if self.is_current() else [DRAFT]
+        return [path for path in map(self._path, names) if path.exists()]
+
+    def sweep(self) -> None:
+        """Unless it is awake: remove it if it has expired, or else what a process that was killed left in it."""
+        if not ((self.has_expired() or self._leftovers()) and self.try_lock()):
             return
         try:
             if self.has_expired():
                 self.remove()
-            for name in [DRAFT, _OUTDATED] if self.is_current() else [DRAFT]:
-                self._path(name).unlink(missing_ok=True)
+            for path in self._leftovers():
+                path.unlink()
         finally:
             self.unlock()
 
@@ -204,9 +236,12 @@ class Store:
         """None if no session could have this id."""
         return Place(self, session_id) if _ID.fullmatch(session_id) else None
 
-    def _ids_in(self, name: str) -> list[str]:
+    def _names_in(self, name: str) -> list[str]:
         folder = self.folder / name
-        return list(filter(_ID.fullmatch, os.listdir(folder))) if folder.exists() else []
+        return os.listdir(folder) if folder.exists() else []
+
+    def _ids(self) -> list[str]:
+        return list(filter(_ID.fullmatch, self._names_in("sessions")))
 
     def count(self, change: int, *, within_quota: bool = False) -> bool:
         """Return whether it was counted."""
@@ -216,28 +251,33 @@ class Store:
             self.used += change
             return True
 
-    def sweep(self) -> set[str]:
-        """Remove what has expired, count the rest, and return their ids."""
+    def sweep(self, last_uses: Mapping[str, float]) -> set[str]:
+        """Remove what has expired, count the rest, and return their ids. `last_uses` are of those awake here."""
         sizes = {}
-        for session_id in self._ids_in("sessions"):
+        for session_id in self._ids():
             place = Place(self, session_id)
             with contextlib.suppress(FileNotFoundError):  # It has been removed, here or by another process.
-                place.tidy()
+                if session_id in last_uses:
+                    place.set_last_use(last_uses[session_id])
+                place.sweep()
                 place.last_use()
                 sizes[session_id] = place.size()
         self.used = sum(sizes.values())
         return set(sizes)
 
-    def take_requests(self, session_ids: set[str]) -> set[str]:
-        """Those of these sessions that another process wants."""
-        wanted = session_ids.intersection(self._ids_in("wanted"))
-        for session_id in wanted:
-            (self.folder / "wanted" / session_id).unlink(missing_ok=True)
-        return wanted
+    def take_wishes(self, session_ids: set[str]) -> list[tuple[str, str]]:
+        """What other processes want of these sessions."""
+        wishes = []
+        for name in self._names_in("wanted"):
+            session_id, _, wish = name.partition(".")
+            if session_id in session_ids:
+                (self.folder / "wanted" / name).unlink(missing_ok=True)
+                wishes.append((session_id, wish))
+        return wishes
 
     def listing(self) -> list[SessionInfo]:
         found = []
-        for session_id in self._ids_in("sessions"):
+        for session_id in self._ids():
             place = Place(self, session_id)
             with contextlib.suppress(FileNotFoundError):
                 is_parked = place.try_lock()

@@ -11,7 +11,6 @@ from pydantic_core import from_json, to_json
 
 from kernelexec import errors
 from kernelexec.backends.output_queue import relay
-from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import InputError, KernelExecError, RemoteError
 from kernelexec.result import Chunk, Listener, Result
@@ -38,7 +37,6 @@ def encoded(body: Mapping[str, Any]) -> bytes:
 
 class Client:
     def __init__(self, url: str, token: str) -> None:
-        self.errands = BackgroundTasks()  # Requests that no caller waits for.
         self._url = url
         self._token = token
         self._http: aiohttp.ClientSession | None = None
@@ -100,7 +98,6 @@ class Client:
         raise RemoteError(f"{self._url} ended its answer early. The cell may have run, and was not sent again.")
 
     async def close(self) -> None:
-        await self.errands.wait()
         if self._http:
             await self._http.close()
 

@@ -14,7 +14,7 @@ from kernelexec.backends.session_methods import ROUTES
 from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
-from kernelexec.errors import KernelExecError
+from kernelexec.errors import ClosedError
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Lost, Result
 from kernelexec.snapshots.file import failing_as
@@ -48,7 +48,7 @@ class HttpSession(BackendSession):
 
     async def note(self, markdown: str) -> None:
         self._unsent_notes.append(markdown)
-        await asyncio.shield(self._client.errands.start(self._route("notes")))
+        await self._route("notes")
 
     async def _send_notes(self) -> None:
         async with self._note_order:
@@ -99,5 +99,5 @@ class HttpSession(BackendSession):
         return [HttpSession(self._client, opened, self._env, self.offer) for opened in answer["sessions"]]
 
     async def close(self, *, is_saved: bool = False) -> None:
-        with ignoring(KernelExecError, _log, "closing a session, which has expired or will"):
+        with ignoring(ClosedError, _log, "closing a session that has gone"):
             await self._client.json("DELETE", self._path)

@@ -19,7 +19,6 @@ from kernelexec.backends.local.saving import Saving, Untold
 from kernelexec.backends.local.staging import Staged, staging_file
 from kernelexec.backends.protocol import BackendSession, Uploads
 from kernelexec.common.languages import LANGUAGES
-from kernelexec.common.tasks import seen_out
 from kernelexec.common.telemetry import ignoring, span
 from kernelexec.common.text import clip, plain
 from kernelexec.common.threads import in_thread
@@ -130,12 +129,8 @@ class LocalSession(BackendSession):
         return {name: list(pins) for name, pins in self._packages.pins}
 
     async def save(self, writer: Writer) -> Manifest:
-        async def work() -> Manifest:
-            async with self._capacity.turn(self._sandbox.lock):
-                return await self._save(writer, self._settings.env)
-
-        # If this is cancelled, the kernel's answer must still be waited for, or it would be taken for the next.
-        return await seen_out(work())
+        async with self._sandbox.lock:  # With no turn of the pool, as a busy one must not keep it from being parked.
+            return await self._save(writer, self._settings.env)
 
     async def _save(self, writer: Writer, secrets: Mapping[str, str]) -> Manifest:
         self._check_alive()
@@ -151,12 +146,9 @@ class LocalSession(BackendSession):
                 writer = Writer(file, self._settings.max_snapshot_bytes, has_checksum=False)
                 return Staged(path, await self._save(writer, secrets={}))  # The branches are given the same ones.
 
-        async def work() -> Sequence[LocalSession]:
-            async with self._capacity.turn(self._sandbox.lock):
-                with staging_file(self._sandbox.shelves) as path:
-                    return await self._branch(count, functools.partial(save_to, path))
-
-        return await seen_out(work(), undo=lambda branches: asyncio.gather(*(branch.close() for branch in branches)))
+        async with self._capacity.turn(self._sandbox.lock):
+            with staging_file(self._sandbox.shelves) as path:
+                return await self._branch(count, functools.partial(save_to, path))
 
     async def restore(self, staged: Staged, lost: Sequence[Lost]) -> None:
         """In a new session. `lost` is what is known to be so already."""

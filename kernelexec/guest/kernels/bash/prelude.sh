@@ -32,7 +32,10 @@ __kernel_variables() {
     local __kernel_name IFS=$'\n'
     for __kernel_name in $(builtin compgen -v); do
         case $__kernel_name in
-        BASH* | __kernel_* | _ | IFS | FUNCNAME | LINENO | PIPESTATUS | DIRSTACK | GROUPS | HISTCMD) ;;
+        BASH | BASHOPTS | BASHPID | BASH_ALIASES | BASH_ARG[CV] | BASH_ARGV0 | BASH_CMDS | BASH_COMMAND) ;;
+        BASH_ENV | BASH_EXECUTION_STRING | BASH_LINENO | BASH_LOADABLES_PATH | BASH_MONOSECONDS | BASH_REMATCH) ;;
+        BASH_SOURCE | BASH_SUBSHELL | BASH_TRAPSIG | BASH_VERSINFO | BASH_VERSION | BASH_XTRACEFD) ;;
+        __kernel_* | _ | IFS | FUNCNAME | LINENO | PIPESTATUS | DIRSTACK | GROUPS | HISTCMD) ;;
         RANDOM | SRANDOM | EPOCH* | EUID | UID | PPID | SHELLOPTS | COMP_WORDBREAKS | OPTIND) ;;
         *) builtin echo "$__kernel_name" ;;
         esac

@@ -59,6 +59,10 @@ class Loading:
             if name not in sys.modules and self._journal.begin(f"import-{number}"):
                 with contextlib.suppress(Exception, SystemExit):
                     importlib.import_module(name)
+        for module in filter(namespaces.is_imported, self._modules):  # Its package may be only a folder.
+            package, _, name = module.__name__.rpartition(".")
+            if package in sys.modules:
+                vars(sys.modules[package]).setdefault(name, module)
 
     def _load_entries(self, unpickler: Any) -> dict[int, Any]:
         """A variable is set at once, as the loading of a later one may use it."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...snapshots.parts import PartWriter, Span
 from .. import tools
-from . import arrays, containers, cursors, definitions, namespaces, polars_frames, resources
+from . import arrays, cursors, definitions, instances, leftovers, libraries, namespaces, polars_frames, resources
 from .databases import Databases
 from .definitions import imported, is_written_in_python
 from .makers import Reduction, UnsavableError, maker
@@ -20,7 +20,7 @@ _GUEST_PACKAGE = __name__.partition(".")[0]
 # What every import shares. settings.py restores their content.
 _SHARED_OBJECTS = (
     ("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("matplotlib", "rcParams"),
-    ("pandas", "options"),
+    ("pandas", "options"), ("mpmath", "mp"),
 )  # fmt: skip
 # These modules compare their own objects by identity.
 _MODULES_OF_SENTINELS = ("dataclasses", "typing", "inspect", "functools")
@@ -39,14 +39,6 @@ def tool(name: str) -> Any:
     return tools.STUBS[name]
 
 
-@maker
-def set_state_and_attributes(target: Any, both: tuple[Any, dict[str, Any]]) -> None:
-    state, attributes = both
-    if state is not None:
-        target.__setstate__(state)
-    vars(target).update(attributes | vars(target))
-
-
 class StatePickler(pickle.Pickler):
     def __init__(self, file: Any, modules: list[types.ModuleType], frames: dict[int, Span | str]) -> None:
         """`modules` are the user's own, and `frames` what polars_frames.py has written."""
@@ -57,6 +49,8 @@ class StatePickler(pickle.Pickler):
         self._own_names = {module.__name__ for module in modules}
         self._known_namespaces = {id(vars(module)) for module in modules}
         self._frames = frames
+        self._soups = libraries.Soups()
+        self._xml_trees = libraries.XmlTrees()
         self._written_buffers: dict[pickle.PickleBuffer, Span] = {}
         self._reducers: dict[type, Callable[[Any], Reduction] | None] = {}
         self._places = {
@@ -102,31 +96,45 @@ class StatePickler(pickle.Pickler):
         by_class: dict[type, Any] = {
             **definitions.REDUCERS,
             **resources.REDUCERS,
+            **leftovers.REDUCERS,
             types.ModuleType: _reduce_module,
             sqlite3.Connection: self.databases.reduce_connection,
             sqlite3.Cursor: self.databases.reduce_cursor,
             sqlite3.Row: cursors.reduce_row,
             BaseException: resources.reduce_exception,
         }
-        by_name = arrays.REDUCERS | {("polars", name): self._reduce_polars for name in polars_frames.KINDS}
+        by_name = {
+            **arrays.REDUCERS,
+            **libraries.REDUCERS,
+            **{("polars", name): self._reduce_polars for name in polars_frames.KINDS},
+            ("bs4", "PageElement"): self._soups.reduce,
+            ("lxml", "_Element"): self._xml_trees.reduce,
+            ("lxml", "_ElementTree"): self._xml_trees.reduce_tree,
+            ("tempfile", "_TemporaryFileCloser"): resources.reduce_temporary_file,
+        }
         for base in kind.__mro__:
             module = str(base.__module__)
             refusal = resources.REFUSED.get((module, base.__name__))
             if refusal:
                 return functools.partial(_refuse, refusal)
-            reducer = by_class.get(base) or by_name.get((module.partition(".")[0], base.__name__))
+            reducer: Callable[[Any], Reduction] | None = by_class.get(base) or by_name.get(
+                (module.partition(".")[0], base.__name__)
+            )
             if reducer and (base is kind or base not in resources.ONLY_EXACT):
                 return reducer
         return self._reducer_for_instances(kind)
 
     def _reducer_for_instances(self, kind: type) -> Callable[[Any], Reduction] | None:
-        if containers.has_inherited_reduction(kind):
-            return containers.reduce_subclass
-        if self._has_lasting_name(kind):
+        is_users = not self._has_lasting_name(kind)
+        if not is_users:
             self._note_sentinels_of(kind)
-            return None
         if issubclass(kind, enum.Enum):
-            return definitions.reduce_enum_member
+            return definitions.reduce_enum_member if is_users else None
+        is_of_plain_package = str(kind.__module__).partition(".")[0] in libraries.PLAIN_PACKAGES
+        if is_of_plain_package or instances.is_rebuilt_by_own_code(kind, is_users=is_users):
+            return instances.reduce_as_it_is
+        if not is_users:
+            return None
         hook_owner = next(base for base in kind.__mro__ if any(name in vars(base) for name in _PICKLE_HOOKS))
         is_librarys_way = hook_owner is not object and self._has_lasting_name(hook_owner)
         return _reduce_with_attributes if is_librarys_way else None
@@ -183,10 +191,12 @@ class StatePickler(pickle.Pickler):
             return imported, ("sqlite3", "Cursor") if value is cursors.Cursor else ("builtins", "ToolError")
         if any(value is stub for stub in tools.STUBS.values()):
             return tool, (value.__name__,)
-        if isinstance(value, types.FunctionType) and _is_kernels(value):  # One of its patches.
-            place = self._library_globals.get(id(value))
-            return (imported, place) if place else _refuse("it holds a part of the kernel", value)
-        if isinstance(value, types.FunctionType):
+        if isinstance(value, types.FunctionType) and value.__globals__.get("__name__") not in self._own_names:
+            # A library may have made it under another name, or it may be one of the kernel's patches.
+            if id(value) in self._library_globals:
+                return imported, self._library_globals[id(value)]
+            if _is_kernels(value):
+                raise UnsavableError("it holds a part of the kernel")
             self._note_imports_of(value.__globals__)
         return reducer(value)
 
@@ -228,4 +238,4 @@ def _reduce_with_attributes(value: Any) -> Reduction:
     function, arguments, state, items, pairs, finish = (*reduction, None, None, None, None)[:6]
     if finish or (state is not None and not hasattr(value, "__setstate__")):
         return reduction
-    return function, arguments, (state, attributes), items, pairs, set_state_and_attributes
+    return function, arguments, (state, attributes), items, pairs, libraries.set_state_and_attributes

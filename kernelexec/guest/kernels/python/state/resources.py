@@ -16,11 +16,10 @@ from .makers import Reduction, UnsavableError, maker, then
 
 _STANDARD_STREAMS = ("stdin", "stdout", "stderr")
 _NEWLINES = ("", "\n", "\r", "\r\n")
-# They hold a bare descriptor, or delete their file when they are freed. By module and name.
+# Pickle would take some of these, which hold a bare descriptor. By module and name.
 REFUSED = {
     ("multiprocessing.connection", "Connection"): "a connection to another process cannot be saved",
     ("multiprocessing.shared_memory", "ShareableList"): "it is shared with other processes",
-    ("tempfile", "_TemporaryFileCloser"): "an open temporary file cannot be saved",
     ("threading", "Thread"): "a thread cannot be saved",
     ("builtins", "generator"): "a generator cannot be saved",
 }
@@ -60,7 +59,11 @@ def closed_file(name: Any, mode: str, encoding: str | None) -> Any:
 
 def _reduce_file(file: Any) -> Reduction:
     if file.closed:
-        return closed_file, (file.name, file.mode, getattr(file, "encoding", None))
+        encoding = getattr(file, "encoding", None)
+        # One that wraps something else, such as a compressed file, may have neither.
+        mode = getattr(file, "mode", None)
+        mode = mode if isinstance(mode, str) else "r" if encoding else "rb"
+        return closed_file, (getattr(file, "name", None), mode, encoding)
     is_text = isinstance(file, io.TextIOWrapper)
     name: Any = getattr(file, "name", None)
     if name in (f"<{stream}>" for stream in _STANDARD_STREAMS):
@@ -79,6 +82,12 @@ def _reduce_file(file: Any) -> Reduction:
     access = os.O_RDWR if file.readable() and file.writable() else os.O_WRONLY if file.writable() else os.O_RDONLY
     flags = access | (os.O_APPEND if "a" in file.mode else 0)
     return raw_file, (os.readlink(f"/proc/self/fd/{file.fileno()}"), flags, file.mode, name, position)
+
+
+def reduce_temporary_file(closer: Any) -> Reduction:
+    if closer.delete and not closer.close_called:  # A second copy, freed while loading, would delete the file.
+        raise UnsavableError("an open temporary file cannot be saved")
+    return NotImplemented
 
 
 def _newline_of(file: io.TextIOWrapper) -> str | None:

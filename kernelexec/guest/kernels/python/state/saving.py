@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...snapshots.parts import reason_for
 from ...snapshots.steps import SavedState
 from ...snapshots.worker import Attempt, StartOverError
-from . import namespaces, polars_frames, settings
+from . import libraries, namespaces, polars_frames, settings
 from .makers import MAKERS, UnsavableError
 from .pickling import StatePickler
 
@@ -45,6 +45,7 @@ class Saving:
         self._shell = shell
         self._random_state = random.getstate()
         self._frames = polars_frames.write_all(attempt.writer)
+        attempt.left_out |= libraries.unsaved_tables()
         for thread in filter(_is_users, threading.enumerate()):
             attempt.left_out[thread.name] = "a running thread cannot be saved"
 

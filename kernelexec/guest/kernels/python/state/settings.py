@@ -44,6 +44,16 @@ def _set_matplotlib(matplotlib: Any, saved: tuple[dict[str, Any], dict[str, Any]
         matplotlib.colors.get_named_colors_mapping()[code] = colour
 
 
+def _added_colour_maps(matplotlib: Any) -> dict[str, Any]:
+    registry = matplotlib.colormaps
+    return {name: registry[name] for name in registry if name not in registry._builtin_cmaps}
+
+
+def _add_colour_maps(matplotlib: Any, added: dict[str, Any]) -> None:
+    for name in added.keys() - set(matplotlib.colormaps):
+        matplotlib.colormaps.register(added[name], name=name)
+
+
 def _set_numpy(numpy: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
     printing, errors = saved
     numpy.set_printoptions(**printing)
@@ -98,6 +108,10 @@ SETTINGS = {
     ),
     "pandas' options": Setting("pandas", _pandas_options, _set_pandas_options),
     "matplotlib's settings": Setting("matplotlib", _matplotlib_settings, _set_matplotlib),
+    "matplotlib's colour maps": Setting("matplotlib", _added_colour_maps, _add_colour_maps),
+    "mpmath's precision": Setting(
+        "mpmath", lambda mpmath: mpmath.mp.prec, lambda mpmath, bits: setattr(mpmath.mp, "prec", bits)
+    ),
     "scikit-learn's settings": Setting(
         "sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, config: sklearn.set_config(**config)
     ),
