@@ -50,8 +50,7 @@ def processes_with(marker):
 def run_in_image(command, folder, readable=None, env=None):
     """Run a plain program of the standard image in `folder`, with no kernelexec inside."""
     settings = load_settings()
-    run = functools.partial(run_program, cache=settings.cache_dir)
-    image = open_image(load_spec("standard"), settings.cache_dir, None, run)
+    image = open_image(load_spec("standard"), settings.cache_dir, None, run_program)
     with image.in_use, tempfile.TemporaryDirectory() as results:
         prepare = "mkdir -p ~/.cache; cp -r /usr/share/kernelexec/matplotlib ~/.cache; cd /work"
         shell = [
@@ -64,7 +63,7 @@ def run_in_image(command, folder, readable=None, env=None):
             *command,
         ]
         writable = {"/work": folder, "/results": Path(results)}
-        code, _ = run(
+        code, _ = run_program(
             Program(image.root, shell, readable or {}, writable, base_environment(settings.cpus) | (env or {}))
         )
         stdout, stderr = (Path(results, name).read_bytes().decode(errors="replace") for name in ("stdout", "stderr"))

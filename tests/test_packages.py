@@ -67,6 +67,17 @@ def test_the_operators_index_is_used_once_and_its_password_stays_out(box, index)
         assert (other.run(f"import {name}").status, requests) == ("ok", [])
 
 
+def test_pips_no_index_and_a_timeout_with_a_fraction_are_heeded(box, index, monkeypatch):
+    name, _, requests = index
+    monkeypatch.setenv("PIP_TIMEOUT", "60.0")
+    monkeypatch.setenv("PIP_NO_INDEX", "Yes")
+    with pytest.raises(kernelexec.PackageError, match="no-index"):
+        box.run("", packages=[name])
+    assert requests == []
+    monkeypatch.setenv("PIP_NO_INDEX", "0")
+    assert box.run(f"import {name}", packages=[name]).status == "ok"
+
+
 def test_source_packages_are_never_fetched_or_built(box, index):
     with pytest.raises(kernelexec.PackageError, match="Only wheels") as caught:
         box.run("", packages=["sourceonly"])

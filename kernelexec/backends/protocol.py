@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
@@ -108,6 +108,9 @@ class Backend(Protocol):
     async def image_record(self, image_id: str) -> dict[str, Any] | None:
         """The spec and lock of an image that a cell has run on."""
 
+    async def trouble(self) -> str | None:
+        """Why no cell could run now, for a check of health. It must not wait."""
+
     async def close(self) -> None: ...
 
 
@@ -115,6 +118,9 @@ class SessionBackend(Backend, Protocol):
     """One that opens sessions for this process to keep. A server keeps its own."""
 
     settings: Settings
+
+    def add_parker(self, park_one: Callable[[], Awaitable[bool]]) -> None:
+        """It is called when memory is short, and returns whether it has parked a session."""
 
     async def open(self, request: SandboxRequest) -> BackendSession: ...
 

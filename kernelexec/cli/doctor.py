@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
+import subprocess
 import sys
 import time
 
@@ -13,11 +15,40 @@ from kernelexec.cli import options
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.sizes import size_text
 from kernelexec.config import Settings
-from kernelexec.errors import SandboxError
+from kernelexec.errors import InputError, SandboxError
+from kernelexec.sandbox import apparmor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--install-apparmor",
+        nargs="?",
+        const="",
+        metavar="USER",
+        help="first let this user, or USER, make sandboxes where AppArmor blocks that (it runs sudo)",
+    )
     options.add_settings(parser)
+
+
+def _install_apparmor(user_name: str) -> None:
+    import pwd
+
+    from kernelexec.sandbox.bubblewrap.launcher import UNPRIVILEGED_USER
+
+    try:
+        account = pwd.getpwnam(user_name) if user_name else pwd.getpwuid(os.geteuid())
+    except KeyError:
+        raise InputError(f"There is no user {user_name or os.geteuid()}.") from None
+    group = account.pw_gid if account.pw_uid else UNPRIVILEGED_USER
+    script = apparmor.install_script(account.pw_uid, group)
+    print(
+        f"Anyone in the group {group} will be able to run {apparmor.program_for(account.pw_uid)}, and through it to "
+        "run any program with the capabilities of a user namespace. For them, that lifts the restriction.\n"
+        f"Running as root:\n\n{script}",
+        flush=True,
+    )
+    if subprocess.run([*(["sudo"] if os.geteuid() else []), "sh", "-ec", script]).returncode:
+        raise SandboxError("The profile was not installed. The lines above say why.")
 
 
 def _row(label: str, text: object) -> None:
@@ -32,6 +63,7 @@ def _limits(settings: Settings, enforcement: str) -> None:
     _row("", f"disk {size_text(settings.disk)}, {settings.max_files:,} files: by tmpfs")
     _row("", f"{settings.open_files} open files: by rlimit")
     _row("pool", f"{settings.concurrency} cells at once, {settings.queue_size} waiting")
+    _row("", f"{size_text(settings.total_memory or 0)} of memory for all sandboxes together")
 
 
 def _examine(box: Interpreter) -> bool:
@@ -63,6 +95,8 @@ def _engines() -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.install_apparmor is not None:
+        _install_apparmor(arguments.install_apparmor)
     given = options.given_settings(arguments)
     given["spares"] = 0
     _row(

@@ -52,6 +52,7 @@ class InterpreterKeywords(CallKeywords, total=False):
 
     min_timeout: float | None
     max_timeout: float | None
+    total_memory: Size | None
     concurrency: int | None
     queue_size: int | None
     max_sessions: int | None

@@ -30,7 +30,8 @@ _CALL_SECONDS = 60.0
 _SESSION_SECONDS = 90.0
 DAY_SECONDS = 86400.0
 IDLE_SECONDS = 1800.0
-_LEAST_SIZES = {"memory": 64 * MIB, "disk": MIB, "max_snapshot_bytes": KIB}
+_LEAST_SIZES = {"memory": 64 * MIB, "disk": MIB, "max_snapshot_bytes": KIB, "total_memory": 128 * MIB}
+_MEMORY_BESIDE_FILES = 128 * MIB
 _LARGEST_SIZE = 2**50
 
 Entries = Annotated[tuple[str, ...], BeforeValidator(values.entries)]
@@ -159,6 +160,9 @@ class Settings(BaseModel):
     max_timeout: Annotated[_Seconds, _POOL] = Field(
         default=600, description="the longest timeout that may be asked for"
     )
+    total_memory: Annotated[ByteSize | None, _POOL] = Field(
+        default=None, description="memory of all sandboxes together (by default, what the machine or cgroup leaves)"
+    )
     concurrency: Annotated[int | None, _POOL] = Field(
         default=None, ge=1, description="calls that run at once (by default, what fits the machine)"
     )
@@ -184,7 +188,8 @@ class Settings(BaseModel):
                 f"{self.timeout:g}. An operator can widen that with min_timeout and max_timeout"
             )
         for name, least in _LEAST_SIZES.items():
-            if not least <= getattr(self, name) <= _LARGEST_SIZE:
+            size = getattr(self, name)
+            if size is not None and not least <= size <= _LARGEST_SIZE:
                 raise ValueError(f"{name} must be from {size_text(least)} to 1024 TiB, written like '2GiB'")
         return self
 
@@ -192,6 +197,11 @@ class Settings(BaseModel):
     def has_network(self) -> bool:
         """Whether a cell can reach anything beyond its own sandbox."""
         return self.allow_internet or bool(self.allow_hosts)
+
+    @property
+    def room_for_files(self) -> int:
+        """`disk`, unless files could then fill `memory`, and leave none for the cell that would delete them."""
+        return min(self.disk, self.memory - min(_MEMORY_BESIDE_FILES, self.memory // 2))
 
     @property
     def idle_seconds(self) -> float | None:

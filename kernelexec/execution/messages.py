@@ -20,6 +20,7 @@ _FIELDS: dict[str, dict[str, type]] = {
     "shadow_reply": {"is_shadowed": bool},
     "replaced_reply": {"modules": list},
     "snapshot_reply": {"lost": dict, "pids": list, "libraries": list, "names": list, "size": int, "error": str},
+    "limits_reply": {"limits": list},
     "inspect_reply": {"text": str},
     "complete_reply": {"matches": list},
     "display_data": {"data": dict},

@@ -7,6 +7,7 @@ import signal
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.sizes import size_text
 from kernelexec.config import Settings
 from kernelexec.result import ErrorInfo, Status
@@ -62,9 +63,18 @@ def from_reply(reply: dict[str, Any], language: str) -> Outcome:
         error=error,
         lost=frozenset([language] if reply["state_lost"] else []),
         line=line if isinstance(line, int) and line > 0 else None,
-        limits=frozenset(name for name in _MEASURED_INSIDE if name in limits),
+        limits=measured_inside(limits),
         lacks_package=reply.get("lacks_package") is True,
     )
+
+
+def measured_inside(reported: list[Any]) -> frozenset[str]:
+    return frozenset(name for name in _MEASURED_INSIDE if name in reported)
+
+
+def not_started(language: str, limits: frozenset[str]) -> Outcome:
+    message = f"The cell did not run, as {LANGUAGES[language].title} could not start. Make room from another language."
+    return Outcome(Status.ERROR, 1, ErrorInfo("NotStarted", message), limits=limits)
 
 
 def running_line(stack: str, file_name: str) -> int | None:
@@ -89,14 +99,26 @@ def interrupted() -> Outcome:
 def with_limits(outcome: Outcome, reached: frozenset[str], settings: Settings) -> tuple[Outcome, list[str]]:
     """The outcome in the light of the limits that were reached, and a notice for each that it does not name."""
     notices = {name: _limit_notice(name, settings) for name in sorted(reached)}
-    if "memory" in reached and outcome.status in (Status.ERROR, Status.CRASHED):
+    cause = next((name for name in ("memory", "total_memory") if name in reached), None)
+    if cause and outcome.status in (Status.ERROR, Status.CRASHED):
         traceback = outcome.error.traceback if outcome.error else ""
-        error = ErrorInfo("OutOfMemory", notices.pop("memory"), traceback)
+        error = ErrorInfo("OutOfMemory", notices.pop(cause), traceback)
         outcome = replace(outcome, status=Status.OUT_OF_MEMORY, exit_code=_SIGNAL_BASE + signal.SIGKILL, error=error)
     return outcome, list(notices.values())
 
 
 def _limit_notice(name: str, settings: Settings) -> str:
+    if name == "total_memory":
+        return (
+            "The memory that all sandboxes share ran out while this one was growing, and it was stopped. It had not "
+            "reached its own limit. Use less, or try again later; total_memory= and the machine set that limit."
+        )
+    if name == "disk" and settings.room_for_files < settings.disk:
+        return (
+            f"The sandbox's files reached the {size_text(settings.room_for_files)} that its memory limit of "
+            f"{size_text(settings.memory)} leaves them, or {settings.max_files:,} files. "
+            "Raise it with memory= or max_files=."
+        )
     limits = {
         "memory": f"memory limit of {size_text(settings.memory)}, and a process was killed",
         "disk": f"disk limit of {size_text(settings.disk)} or {settings.max_files:,} files",

@@ -19,7 +19,7 @@ def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
     linux.setns(pidfd, linux.ALL_NAMESPACES)
     os.close(pidfd)
     linux.drop_capabilities()
-    if not cgroups:
+    if request["affinity"]:
         os.sched_setaffinity(0, request["affinity"])
     if request["has_workdir"]:  # First, as the other filter may refuse what compiling this one needs.
         linux.load_filter(seccomp.workdir_program())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from dataclasses import dataclass
 
@@ -59,9 +58,8 @@ async def _start_any(settings: Settings) -> StartedRuntime:
 
 
 async def _start_bubblewrap(settings: Settings) -> StartedRuntime:
-    run = functools.partial(run_program, cache=settings.cache_dir)
-    image = await _open_image(settings, run)
-    return StartedRuntime("bubblewrap", await BubblewrapRuntime.start(image, settings), image, run)
+    image = await _open_image(settings, run_program)
+    return StartedRuntime("bubblewrap", await BubblewrapRuntime.start(image, settings), image, run_program)
 
 
 async def _start_engine(settings: Settings, name: str) -> StartedRuntime:

@@ -8,17 +8,10 @@ import re
 import sys
 from pathlib import Path
 
+from kernelexec.sandbox import apparmor
+
 _OLDEST_KERNEL = (5, 8)  # For setns on a pidfd.
 _OR_DOCKER = "or install Docker or Podman and `pip install 'kernelexec[docker]'`"
-
-
-def apparmor_profile(cache: Path) -> str:
-    """Allows user namespaces to the loader that starts the image's bwrap, and to nothing else."""
-    return (
-        "abi <abi/4.0>,\ninclude <tunables/global>\n"
-        f'profile kernelexec "{cache}/images/*/root/usr/lib64/ld-linux*" flags=(unconfined) {{\n'
-        "  userns,\n}\n"
-    )
 
 
 def unsupported_system() -> str | None:
@@ -30,7 +23,7 @@ def unsupported_system() -> str | None:
     return None
 
 
-def blocked_because(cache: Path, root: Path = Path("/"), release: str | None = None) -> str | None:
+def blocked_because(root: Path = Path("/"), release: str | None = None) -> str | None:
     """The likely cause once bubblewrap has failed, with its fix."""
 
     def setting(name: str) -> str | None:
@@ -42,17 +35,24 @@ def blocked_because(cache: Path, root: Path = Path("/"), release: str | None = N
         return "WSL1 has no user namespaces. Switch to WSL2 with `wsl --set-version <distribution> 2`."
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
         return f"Linux {release} is too old. Upgrade to 5.8 or later, {_OR_DOCKER}."
+    is_restricted = setting("kernel/apparmor_restrict_unprivileged_userns") == "1"
     if any((root / name).exists() for name in (".dockerenv", "run/.containerenv", "var/run/secrets/kubernetes.io")):
-        return (
-            "this container does not allow user namespaces with a /proc of their own. Start it with "
-            "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt "
-            "systempaths=unconfined`. For Kubernetes, see docs/ray.md."
+        profile = apparmor.CONTAINER_PROFILE if is_restricted else "unconfined"
+        advice = (
+            "this container does not allow user namespaces with a /proc of their own. Start it with `--security-opt "
+            f"seccomp=unconfined --security-opt apparmor={profile} "
+            "--security-opt systempaths=unconfined`. For Kubernetes, see docs/ray.md."
         )
-    if setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
+        if is_restricted:
+            advice += (
+                "\nIts host refuses them even to an unconfined container. So first run this there, as root. It allows "
+                f"them to every program of a container that is given that profile.\n\n{apparmor.container_script()}"
+            )
+        return advice
+    if is_restricted:
         return (
-            "AppArmor blocks user namespaces for this program. Allow them for it alone with\n\n"
-            f"sudo tee /etc/apparmor.d/kernelexec <<'END'\n{apparmor_profile(cache)}END\n"
-            f"sudo apparmor_parser -r /etc/apparmor.d/kernelexec\n\n{_OR_DOCKER}."
+            "AppArmor blocks user namespaces for this program. Run `kernelexec doctor --install-apparmor`, "
+            f"which lets this user have them through one copy of bwrap, {_OR_DOCKER}."
         )
     for name, value in (("user/max_user_namespaces", 15000), ("kernel/unprivileged_userns_clone", 1)):
         if setting(name) == "0":

@@ -24,7 +24,8 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> Limits:
-        return cls(*(int(getattr(settings, name)) for name in cls._fields))
+        limits = cls(*(int(getattr(settings, name)) for name in cls._fields))
+        return limits._replace(disk=settings.room_for_files)
 
 
 class Template(NamedTuple):
@@ -70,6 +71,7 @@ class Files(Protocol):
 
 class Sandbox(Protocol):
     id: str  # For the log.
+    cgroup: Path | None  # That of its memory, if it has one of its own and that is known.
 
     @property
     def files(self) -> Files: ...
@@ -89,6 +91,9 @@ class Sandbox(Protocol):
 
     def claim(self) -> None:
         """From now on, users' code may run here."""
+
+    def memory_used(self) -> int:
+        """In bytes, files included. This blocks."""
 
     async def limits_hit(self) -> Counter[str]:
         """How often each limit, by the name of its setting, has been met so far."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -96,9 +98,12 @@ def create_app(
     app.include_router(_routes(), dependencies=[Depends(HTTPBearer(auto_error=False))])
     app.router.add_route("/mcp", _McpOfTenant(mcp_transports), include_in_schema=False)  # type: ignore[arg-type]
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    @app.get("/health", response_model=dict[str, str], responses={503: {"model": dict[str, str]}})
+    async def health() -> Response:
+        trouble = await box.portal.call(box.keeper.backend.trouble())
+        if trouble:
+            return JSONResponse({"status": "unavailable", "reason": trouble}, HTTPStatus.SERVICE_UNAVAILABLE)
+        return JSONResponse({"status": "ok"})
 
     return RequestGuard(app, services, max_body, metrics.count_response)
 

@@ -125,3 +125,48 @@ def test_a_full_disk_is_named_after_the_file_has_gone(box, backend):
         pytest.skip("gVisor does not count what a process writes")
     code = "import tempfile\nwith tempfile.TemporaryFile() as file: file.write(b'x' * 20_000_000)"
     assert "disk limit of 8 MiB" in box.run(code, disk="8MiB").output
+
+
+LEAKS = {
+    "python": ("held = []", "while True: held.append(open('/dev/null'))", "held.clear(); print(x)"),
+    "r": (
+        "held <- list()",
+        "repeat held[[length(held) + 1]] <- processx::conn_create_file('/dev/null')",
+        "cat(x, '\\n', sep = '')",
+    ),
+    "bash": ("", "while exec {fd}</dev/null; do :; done", "echo $x"),
+}
+
+
+@pytest.mark.semantics
+def test_a_session_keeps_its_state_after_leaking_every_descriptor(box, language):
+    set_up, leak, look = LEAKS[language]
+    with box.session(language=language, open_files=300) as session:
+        session.run(f"x=1; {set_up}")
+        for _ in range(2):
+            assert not session.run(leak).state_lost
+        assert session.run(look).output == "1\n"
+
+
+def test_files_leave_room_in_memory_for_the_cell_that_deletes_them(box, limited):
+    with box.session(memory="400MiB", language="bash", max_attachments=0, **limited) as session:
+        assert "272 MiB that its memory limit of 400 MiB leaves" in session.run("head -c 1G /dev/zero > f").output
+        assert session.run("import os; os.remove('f')", language="python").status == "ok"
+
+
+def test_a_language_that_cannot_start_names_the_limit_and_starts_once_there_is_room(box, limited):
+    with box.session(processes=32, **limited) as session:
+        session.run("import subprocess\njobs = []\nwhile True: jobs.append(subprocess.Popen(['sleep', '99']))")
+        result = session.run("echo ran", language="bash")
+        assert (result.status, "limit of 32 processes" in result.output) == ("error", True)
+        session.run("for job in jobs: job.kill(); job.wait()")
+        assert session.run("echo ran", language="bash").output == "ran\n"
+
+
+def test_r_names_the_limit_on_files_if_that_keeps_it_from_starting(box, backend):
+    if backend not in ("bubblewrap", "http", "docker"):
+        pytest.skip("this engine's tmpfs has no limit on inodes")
+    with box.session(max_files=100) as session:
+        session.run("for n in range(999): open(f'/tmp/{n}', 'w')")
+        result = session.run("cat('ran')", language="r")
+        assert result.stdout == "ran" or (result.error.name, "max_files=" in result.output) == ("NotStarted", True)

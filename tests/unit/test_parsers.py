@@ -151,3 +151,20 @@ def test_junk_is_no_request_to_the_proxy_and_no_count(junk, start):
     with contextlib.suppress(ValueError):
         host, port, _ = parse_request(start + junk + b" HTTP/1.1\r\n\r\n")
         assert host.isascii() and host.isprintable() and " " not in host and 0 < port < 65536
+
+
+MARKS = st.builds(
+    lambda number, flag: b"\xfftoken%012d%b" % (number, flag), st.integers(0, 30), st.sampled_from([b".", b"b"])
+)
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), MARKS | st.just(b"\xfftok") | st.just(b"text"))), st.randoms())
+def test_forged_marks_lose_no_text(writes, random):
+    order = Sequencer("token")
+    for stream, data in writes:
+        for piece in split(data, random):
+            order.add_bytes(stream, piece)
+    order.end_text()
+    released = list(order.release(everything=True))
+    for stream, name in enumerate(("stdout", "stderr")):
+        assert "".join(text for kind, text in released if kind == name).count("text") == writes.count((stream, b"text"))

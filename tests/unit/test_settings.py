@@ -81,7 +81,12 @@ def test_saving_never_overwrites_or_follows_a_link(tmp_path):
 @pytest.mark.parametrize(
     ("files", "release", "says"),
     [
-        ({"proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}, "6.8.0", "apparmor_parser"),
+        ({"proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}, "6.8.0", "--install-apparmor"),
+        (
+            {".dockerenv": "", "proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"},
+            "6.8.0",
+            "apparmor=kernelexec-container",
+        ),
         ({".dockerenv": ""}, "6.8.0", "seccomp=unconfined"),
         ({}, "4.4.0-19041-Microsoft", "WSL2"),
         ({}, "5.4.0", "too old"),
@@ -92,7 +97,7 @@ def test_blocked_namespaces_are_explained(tmp_path, files, release, says):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    reason = diagnosis.blocked_because(tmp_path, tmp_path, release)
+    reason = diagnosis.blocked_because(tmp_path, release)
     assert says in reason
     assert "apparmor_restrict" not in reason  # Never the switch for the whole system.
 

@@ -237,6 +237,13 @@ class KeptSession(RecordedSession):
         self._is_wanted = self._was_dropped = False
         self._tell("was parked")
 
+    async def make_way(self) -> bool:
+        """For other work's memory. Return whether it has been parked."""
+        if self._users or self._failures or self._lock.locked() or self._live is None:
+            return False
+        await seen_out(self._park_if_idle())
+        return self._live is None
+
     async def park_for_good(self) -> None:
         """As the interpreter closes."""
         self._was_cut_off = self._users > 0

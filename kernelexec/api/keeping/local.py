@@ -44,6 +44,7 @@ class LocalKeeper(Roster):
         self._pid = os.getpid()
         if self.store:
             call_on(background_loop(), self._start_chores)
+            backend.add_parker(self._park_longest_idle)
             atexit.register(self._close_at_exit)
 
     def share(self, own_settings: dict[str, Any], policy: Policy) -> LocalKeeper:
@@ -110,6 +111,12 @@ class LocalKeeper(Roster):
             found[session.id] = SessionInfo(session.id, False, session.last_used, size)
             session.is_named = True
         return sorted(found.values(), key=lambda info: -info.last_used)
+
+    async def _park_longest_idle(self) -> bool:
+        for session in sorted(self.awake.values(), key=lambda session: session.last_used):
+            if await session.make_way():
+                return True
+        return False
 
     def _start_chores(self) -> None:
         self._chores = [detached_task(self._sweep()), detached_task(self._answer_other_processes())]

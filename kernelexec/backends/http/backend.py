@@ -95,5 +95,8 @@ class HttpBackend:
         record: dict[str, Any] = await self._client.json("GET", f"/v1/images/{quote(image_id, safe='')}")
         return record
 
+    async def trouble(self) -> str | None:
+        return None  # That server has its own check.
+
     async def close(self) -> None:
         await self._client.close()

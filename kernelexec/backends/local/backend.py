@@ -15,7 +15,7 @@ from kernelexec.backends.local.call import run_call
 from kernelexec.backends.local.capacity import Capacity
 from kernelexec.backends.local.claimed import ClaimedSandbox, NeverRanError
 from kernelexec.backends.local.runtimes import Runtimes
-from kernelexec.backends.local.workspace import check_room
+from kernelexec.backends.local.workspace import check_room, memory_for
 from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.sizes import machine_cpus
@@ -27,6 +27,7 @@ from kernelexec.execution.source import Source
 from kernelexec.images.record import ImageRecord
 from kernelexec.images.spec import load_spec, package_names
 from kernelexec.result import Listener, Lost, Result
+from kernelexec.sandbox.limits.budget import MemoryBudget
 from kernelexec.sandbox.protocol import Template
 
 if TYPE_CHECKING:
@@ -52,7 +53,9 @@ class LocalBackend:
         _allow_more_descriptors()
         self.settings = settings
         self._capacity = Capacity(settings)
-        self._runtimes = Runtimes()
+        self._budget = MemoryBudget(settings.total_memory)
+        self._runtimes = Runtimes(self._budget)
+        self._budget.drop_spares = self._runtimes.drop_spares
         self._claimed: set[ClaimedSandbox] = set()
         self._session_count = 0
         self._image_records: dict[str, ImageRecord] = {}
@@ -70,7 +73,9 @@ class LocalBackend:
         spec = load_spec(settings.image)  # The spec instead of the image, so as not to wait for a build.
         conda_packages = package_names(spec)
         return Offer(
-            settings=settings.model_copy(update={"concurrency": self._capacity.size}),
+            settings=settings.model_copy(
+                update={"concurrency": self._capacity.size, "total_memory": self._budget.size}
+            ),
             languages=tuple(name for name, language in LANGUAGES.items() if language.conda_package in conda_packages),
             packages=(
                 *conda_packages,
@@ -113,13 +118,15 @@ class LocalBackend:
                 f"{self._session_count} sessions are open, and {most} may be. Close one, or raise max_sessions."
             )
 
-    async def _open(self, template: Template, settings: Settings, request: SandboxRequest) -> LocalSession:
+    async def _open(
+        self, template: Template, settings: Settings, request: SandboxRequest, more_bytes: int = 0
+    ) -> LocalSession:
         from kernelexec.backends.local.session import LocalSession  # With all that snapshots need. A call needs none.
 
         self._check_room_for(1)
         self._session_count += 1
         try:
-            sandbox = await _with_retries(lambda: self._claim(template, settings, request))
+            sandbox = await _with_retries(lambda: self._claim(template, settings, request, more_bytes))
         except BaseException:
             self._session_count -= 1
             raise
@@ -149,7 +156,7 @@ class LocalBackend:
     ) -> LocalSession:
         saved = staged.manifest.languages.get(settings.language)
         template = templates.for_session(settings.language, saved.libraries if saved else ())
-        session = await self._open(template, settings, replace(request, files={}))
+        session = await self._open(template, settings, replace(request, files={}), staged.manifest.files.size)
         try:
             await session.restore(staged, lost)
             await session.upload(request.files)
@@ -179,11 +186,21 @@ class LocalBackend:
     async def image_record(self, image_id: str) -> ImageRecord | None:
         return self._image_records.get(image_id)
 
+    async def trouble(self) -> str | None:
+        return self._runtimes.trouble(self.settings)
+
+    def add_parker(self, park_one: Callable[[], Awaitable[bool]]) -> None:
+        self._budget.parkers.append(park_one)
+
     def _end_session(self) -> None:
         self._session_count -= 1
 
-    async def _claim(self, template: Template, settings: Settings, request: SandboxRequest) -> ClaimedSandbox:
+    async def _claim(
+        self, template: Template, settings: Settings, request: SandboxRequest, more_bytes: int = 0
+    ) -> ClaimedSandbox:
         async with self._runtimes.pool_for(settings) as pool:
+            await self._budget.prepare_for_cell(settings.memory)
+            await self._budget.admit(more_bytes + memory_for(request.files, settings))
             try:
                 spare = await pool.take(template, settings)
             except SandboxError as error:  # Something of the runtime's may just have been killed.
@@ -204,6 +221,7 @@ class LocalBackend:
         for sandbox in list(self._claimed):
             await sandbox.close()
         await self._runtimes.close()
+        await self._budget.close()
 
 
 async def _with_retries(attempt: Callable[[], Awaitable[_T]]) -> _T:

@@ -5,28 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.config import Settings
 from kernelexec.errors import CapacityError
+from kernelexec.sandbox.limits.hierarchy import enclosing_limits, physical_memory
 
 _log = logging.getLogger(__name__)
 _MOST_CELLS_A_CPU = 4
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-
-
-def _machine_memory() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK)]
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _default_concurrency(settings: Settings) -> int:
     """As many as could all reach their memory limit."""
-    return max(1, min(_MOST_CELLS_A_CPU * machine_cpus(), _machine_memory() // settings.memory))
+    memory = min([settings.total_memory or physical_memory(), *enclosing_limits().values()])
+    return max(1, min(_MOST_CELLS_A_CPU * machine_cpus(), memory // settings.memory))
 
 
 class Capacity:

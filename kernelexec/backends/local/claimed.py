@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
 
 from kernelexec.backends.local.kernels import Kernels
 from kernelexec.backends.local.part_port import PartPort
@@ -14,13 +15,14 @@ from kernelexec.backends.local.services import HostServices
 from kernelexec.backends.local.shelves import Sets
 from kernelexec.backends.local.spares import Spare, SparePool
 from kernelexec.backends.protocol import Uploads
-from kernelexec.common.sizes import KIB
+from kernelexec.common.sizes import KIB, MIB
 from kernelexec.common.telemetry import error_name, span
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import ClosedError, SandboxError
 from kernelexec.execution import attachments
 from kernelexec.execution.cell import Cell, Run, drive
+from kernelexec.execution.outcome import measured_inside, not_started
 from kernelexec.execution.report import build_result
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
@@ -28,6 +30,7 @@ from kernelexec.result import Chunk, Listener, Result
 
 _log = logging.getLogger(__name__)
 _SMALL_CHANGE_BYTES = 256 * KIB
+_ALWAYS_ATTACHED_BYTES = 8 * MIB
 # Tearing a sandbox down takes every CPU, so the result gets this long to reach its caller first.
 _TEARDOWN_DELAY_SECONDS = 0.001
 
@@ -55,7 +58,27 @@ class ClaimedSandbox:
         self.cell_count = 0
         self._limits_hit: Counter[str] = Counter()
         self._is_closed = False
+        self._times_stopped = 0  # By the budget.
+        self.budget = pool.factory.budget
+        self._account = self.budget.account_of(spare.sandbox)
+        self._account.is_claimed = True
+        self._account.stop_growth = self._stop_growth
         pool.users += 1
+
+    async def _stop_growth(self) -> None:
+        self._times_stopped += 1
+        await self.kill_processes()
+
+    @contextlib.contextmanager
+    def growing(self, stop: Callable[[], Awaitable[None]] | None = None) -> Iterator[None]:
+        """The budget watches it closely meanwhile. If it must be stopped, `stop` takes the place of a kill."""
+        self._account.set_busy(True)
+        self._account.stop_growth = stop or self._stop_growth
+        try:
+            yield
+        finally:
+            self._account.set_busy(False)
+            self._account.stop_growth = self._stop_growth
 
     async def set_up(self, files: Uploads) -> None:
         self._sandbox.claim()
@@ -88,7 +111,15 @@ class ClaimedSandbox:
         """Return once the cell has ended, or has been interrupted and has had its grace."""
         self._stop_request = asyncio.get_running_loop().create_future()
         try:
-            kernel = await self.kernels.get(settings.language, source.code)
+            try:
+                kernel = await self.kernels.get(settings.language, source.code)
+            except SandboxError:
+                limits = await self._limits_in_the_way() if in_session else None
+                if not limits:
+                    raise
+                cell = Cell(source, self.cell_count, settings, in_session, is_last, {}, "")
+                self.kernels.transcript.begin(cell.number, listener)
+                return Run(cell, self.kernels.transcript, outcome=not_started(settings.language, limits))
             if not kernel.has_state and self.workspace.may_have_files:
                 kernel = await self.kernels.replace_if_shadowed(settings.language)
             if source.stdin:
@@ -101,13 +132,20 @@ class ClaimedSandbox:
             with span("cell", sandbox=self.id, cell=cell.number, language=settings.language) as attributes:
                 if self.services.tools:
                     self.services.tools.join_trace()
-                run = await drive(cell, kernel, self.kernels.transcript, self._stop_request)
+                with self.growing():
+                    run = await drive(cell, kernel, self.kernels.transcript, self._stop_request)
                 attributes.update(status=run.outcome.status.value, exit_code=run.outcome.exit_code)
         finally:
             self._stop_request = None
             self.workspace.after_cell()
         self.check_open()
         return run
+
+    async def _limits_in_the_way(self) -> frozenset[str]:
+        limits = frozenset(await self.new_limits_hit())
+        for kernel in self.kernels.started().values():
+            limits |= measured_inside((await kernel.ask("limits_request")).get("limits", []))
+        return limits
 
     async def open_packages(self, settings: Settings) -> Sets:
         return await self._factory.install_packages(settings)
@@ -125,8 +163,11 @@ class ClaimedSandbox:
     async def new_limits_hit(self) -> Counter[str]:
         """Those that have been met since this was last asked."""
         before = self._limits_hit
-        self._limits_hit = await self._sandbox.limits_hit()
+        self._limits_hit = await self._sandbox.limits_hit() + Counter(total_memory=self._times_stopped)
         return self._limits_hit - before
+
+    def keep_for_next_cell(self, limits: Counter[str]) -> None:
+        self._limits_hit -= limits
 
     async def collect(self, run: Run) -> Result:
         """Gather what the cell left into its result. Later output belongs to the next cell."""
@@ -150,13 +191,23 @@ class ClaimedSandbox:
             _log.info("Sandbox %s gave %s when its files were listed", self.id, error_name(error))
             run.transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
             changed = {}
-        collect = functools.partial(attachments.collect, files, changed, self.workspace.known_names, run.cell.settings)
-        # A thread keeps a large result from delaying other cells' deadlines, and would only delay a small one.
         changed_bytes = sum(stamp.size for stamp in changed.values())
+        settings = self._within_hosts_memory(run, changed_bytes)
+        collect = functools.partial(attachments.collect, files, changed, self.workspace.known_names, settings)
+        # A thread keeps a large result from delaying other cells' deadlines, and would only delay a small one.
         has_few_files = not changed or (files.are_few() and changed_bytes < _SMALL_CHANGE_BYTES)
         if has_few_files and run.transcript.is_small:
             return build_result(run, collect)
         return await in_thread(build_result, run, collect)
+
+    def _within_hosts_memory(self, run: Run, changed_bytes: int) -> Settings:
+        """Attachments are copies, which the host must have room for."""
+        settings = run.cell.settings
+        room = self.budget.room_for_host() if changed_bytes > _ALWAYS_ATTACHED_BYTES else changed_bytes
+        if room >= min(changed_bytes, settings.max_attachment_bytes):
+            return settings
+        run.transcript.add_notice("The host is short of memory, so max_attachment_bytes is lower for this cell.")
+        return settings.model_copy(update={"max_attachment_bytes": max(room, _ALWAYS_ATTACHED_BYTES)})
 
     def _log_cell(self, run: Run, result: Result) -> None:
         cell = f"Sandbox {self.id} cell {run.cell.number}"
@@ -189,7 +240,7 @@ class ClaimedSandbox:
         """The teardown goes on in the background."""
         if self._is_closed:
             return
-        self._is_closed = True
+        self._is_closed = self._account.is_closing = True
         try:
             if self.is_running_cell:
                 await self.shut_down()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -28,6 +29,7 @@ from kernelexec.images.program import guest_command
 from kernelexec.images.r_packages import open_r_packages
 from kernelexec.sandbox.choice import StartedRuntime
 from kernelexec.sandbox.environment import kernel_environment, variables_read_at_start
+from kernelexec.sandbox.limits.budget import MemoryBudget
 from kernelexec.sandbox.protocol import Limits, Sandbox, Template
 
 _log = logging.getLogger(__name__)
@@ -47,14 +49,21 @@ async def _starting() -> AsyncIterator[None]:
 
 
 class SandboxFactory:
-    def __init__(self, started: StartedRuntime, workdir: Path | None) -> None:
+    def __init__(self, started: StartedRuntime, workdir: Path | None, budget: MemoryBudget) -> None:
+        self.budget = budget
         self.runtime = started.runtime
         self.image = started.image
         self._started = started
+        self._sign_of_image = str(started.image.root / "usr/bin/bwrap")
         self._package_sets: dict[tuple[str, tuple[str, ...]], PackageSet] = {}  # By language and requirements.
         self.shelves = Shelves(started.image.folder / "packages")
         self._shelves_in_use: dict[Sandbox, Shelf] = {}
         self._sweeper = CellFileSweeper(workdir) if workdir else None
+
+    @property
+    def has_lost_its_files(self) -> bool:
+        """Someone has deleted the cache, or a part of it."""
+        return not (os.path.exists(self._sign_of_image) and os.path.exists(self.image.guest) and self.shelves.exist)
 
     def check_language(self, name: str) -> None:
         image = self.image
@@ -73,7 +82,7 @@ class SandboxFactory:
 
     async def _package_set(self, language: str, requirements: tuple[str, ...], settings: Settings) -> PackageSet:
         key = (language, requirements)
-        if key not in self._package_sets:
+        if key not in self._package_sets or not self._package_sets[key].folder.exists():
             with span("packages.install"):
                 if language == "r":
                     opening = in_thread(
@@ -106,6 +115,7 @@ class SandboxFactory:
             on_failure.pop_all()
             attributes["sandbox"] = sandbox.id
         self._shelves_in_use[sandbox] = shelf
+        self.budget.open_account(sandbox)
         _log.debug("Sandbox %s was created on %s", sandbox.id, self._started.name)
         return sandbox
 
@@ -119,7 +129,11 @@ class SandboxFactory:
 
     async def close_sandbox(self, sandbox: Sandbox) -> None:
         shelf = self._shelves_in_use.pop(sandbox)
-        await sandbox.close()
+        self.budget.account_of(sandbox).is_closing = True
+        try:
+            await sandbox.close()
+        finally:
+            self.budget.close_account(sandbox)
         await in_thread(shelf.remove)
         _log.debug("Sandbox %s was closed", sandbox.id)
 

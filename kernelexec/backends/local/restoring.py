@@ -13,7 +13,7 @@ from kernelexec.backends.local.staging import Staged
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import InputError, SnapshotError
+from kernelexec.errors import CapacityError, InputError, SnapshotError
 from kernelexec.execution.messages import Message
 from kernelexec.result import Lost
 from kernelexec.snapshots.file import failing_as
@@ -69,6 +69,7 @@ class Restoring:
         step = self._step("restore_files", self._manifest.files)
         report = await take_step(kernel, self._settings, step)
         if report is None or report["error"]:
+            await self._check_memory()
             cause = report["error"] if report else "their sandbox ran out of memory, or was killed"
             raise SnapshotError(
                 f"The snapshot's files cannot be restored: {cause:.500}. "
@@ -90,10 +91,16 @@ class Restoring:
                 kernel.has_state = True
                 return lost_in(report, language)
             self._kernels.forget(language)
+            await self._check_memory()
             if report:
                 reason = f"they could not be loaded ({report['error']:.500})"
                 break
         return _all_lost(language, part, reason)
+
+    async def _check_memory(self) -> None:
+        """A shortage will pass, and to go on would lose what there was no room for."""
+        if (await self._sandbox.new_limits_hit())["total_memory"]:
+            raise CapacityError("The session cannot be restored now, as total_memory leaves no room. Try again later.")
 
     def _has_language(self, language: str) -> bool:
         with contextlib.suppress(InputError):

@@ -16,6 +16,7 @@ from kernelexec.config.scope import Layer
 from kernelexec.config.settings import key_of
 from kernelexec.errors import ClosedError, SandboxError
 from kernelexec.sandbox.choice import start_runtime
+from kernelexec.sandbox.limits.budget import MemoryBudget
 
 _log = logging.getLogger(__name__)
 _RUNTIMES_KEPT = 4
@@ -23,7 +24,9 @@ _START_WAIT_SECONDS = 1
 
 
 class Runtimes:
-    def __init__(self) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self._retired: list[asyncio.Task[SparePool]] = []  # Their sessions may still have files to give.
         self._starts: dict[Hashable, asyncio.Task[SparePool]] = {}  # The least recently used first.
         self._stopping = BackgroundTasks()
         self._is_closed = False
@@ -56,10 +59,33 @@ class Runtimes:
             _log.info("Retrying: the runtime had failed or died, and is started again")
             self._stopping.start(_stop(start))
             start = None
-        self._starts[key] = start or asyncio.create_task(_start(settings))
+        elif start and start.done() and start.result().factory.has_lost_its_files:
+            _log.warning("The image's files have been deleted, so it is built again")
+            start.result().stop_refilling()
+            self._retired.append(start)
+            start = None
+        self._starts[key] = start or asyncio.create_task(_start(settings, self._budget))
         return self._starts[key]
 
+    def trouble(self, settings: Settings) -> str | None:
+        """Why no cell with these settings could run now. Asking sets the repair going."""
+        start = self._starts.get(key_of(settings, Layer.RUNTIME))
+        if start is None or self._is_closed:
+            return None
+        if start.done() and start.exception():
+            self._find_or_start(settings)
+            return "the runtime could not be started"
+        return None if self._find_or_start(settings).done() else "the runtime is starting, or its image is being built"
+
+    def drop_spares(self) -> None:
+        for start in self._starts.values():
+            if start.done() and not start.exception():
+                start.result().drop_spares()
+
     def _stop_surplus(self) -> None:
+        for start in [start for start in self._retired if not start.result().users]:
+            self._retired.remove(start)
+            self._stopping.start(_stop(start))
         for key, start in list(self._starts.items())[:-_RUNTIMES_KEPT]:
             if start.done() and (start.exception() or not start.result().users):
                 self._stopping.start(_stop(self._starts.pop(key)))
@@ -71,7 +97,7 @@ class Runtimes:
         unfinished = [start for start in self._starts.values() if not start.done()]
         if unfinished:
             await asyncio.wait(unfinished, timeout=_START_WAIT_SECONDS)
-        for start in self._starts.values():
+        for start in (*self._retired, *self._starts.values()):
             if start.done():
                 self._stopping.start(_stop(start))
             else:
@@ -80,8 +106,8 @@ class Runtimes:
         await self._stopping.wait()
 
 
-async def _start(settings: Settings) -> SparePool:
-    return SparePool(SandboxFactory(await start_runtime(settings), settings.workdir), settings.spares)
+async def _start(settings: Settings, budget: MemoryBudget) -> SparePool:
+    return SparePool(SandboxFactory(await start_runtime(settings), settings.workdir, budget), settings.spares)
 
 
 async def _stop(start: asyncio.Task[SparePool]) -> None:

@@ -18,7 +18,7 @@ from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import MIB
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import SnapshotError
+from kernelexec.errors import CapacityError, SnapshotError
 from kernelexec.execution.kernel import Kernel
 from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.result import Lost
@@ -27,6 +27,7 @@ from kernelexec.snapshots.manifest import LanguagePart, Manifest, Part
 from kernelexec.snapshots.masks import Masker
 
 _READ_SIZE = MIB
+_NO_MEMORY = "The session cannot be saved now, as total_memory leaves no room for that. Try again later."
 _MOST_UNREAD_BYTES = 16 * MIB
 
 
@@ -46,9 +47,11 @@ class Saving:
         self._secrets = secrets
         self._masker = Masker(secrets)
         self._lost: list[Lost] = []
+        self._lacks_memory = False
         self._own_pids: list[Any] = []
 
     async def run(self, packages: SessionPackages, untold: Untold) -> Manifest:
+        earlier_limits = await self._sandbox.new_limits_hit()
         try:
             with failing_as(f"save the session, which needs the port {PART_PORT} of its sandbox"):
                 await self._sandbox.part_port.open()
@@ -58,7 +61,11 @@ class Saving:
         except SnapshotError:
             self._sandbox.check_open()  # Which would be the cause.
             raise
-        await self._sandbox.new_limits_hit()  # What saving has met is no cell's doing.
+        finally:  # What saving has met is no cell's doing.
+            limits = await self._sandbox.new_limits_hit()
+            self._sandbox.keep_for_next_cell(earlier_limits)
+        if limits["total_memory"]:
+            raise CapacityError(_NO_MEMORY)
         unread_outputs = self._unread_outputs()
         redact = Redactor(self._secrets, SHORTEST_IN_CODE).value
         lost = [Lost(item.language, redact(item.name), redact(item.reason)) for item in (*untold.lost, *self._lost)]
@@ -122,7 +129,8 @@ class Saving:
         offset = self._writer.begin_part()
         receiving = asyncio.create_task(self._sandbox.part_port.serve(self._store_attempt))
         try:
-            report = await take_step(kernel, self._settings, step | {"port": PART_PORT})
+            with self._sandbox.growing(stop=self._give_up):
+                report = await take_step(kernel, self._settings, step | {"port": PART_PORT})
         finally:
             receiving.cancel()
             (failure,) = await asyncio.gather(receiving, return_exceptions=True)
@@ -135,12 +143,17 @@ class Saving:
             raise SnapshotError("Cannot save the session: not all of its state arrived. Try again.")
         return Part(offset=offset, size=self._writer.size - offset), report
 
+    async def _give_up(self) -> None:
+        self._lacks_memory = True
+
     def _store_attempt(self, connection: socket.socket) -> None:
         """A kernel may start over, with a new connection. The last one counts."""
         self._writer.empty_part()
         masked = self._masker.in_front_of(self._writer.write)
         with contextlib.suppress(ConnectionError):  # The attempt has crashed, and its kernel will say so.
             for data in iter(lambda: connection.recv(_READ_SIZE), b""):
+                if self._lacks_memory:
+                    raise CapacityError(_NO_MEMORY)
                 masked.write(data)
         masked.flush()
 

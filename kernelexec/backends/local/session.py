@@ -17,13 +17,14 @@ from kernelexec.backends.local.packages import SessionPackages
 from kernelexec.backends.local.restoring import Restoring
 from kernelexec.backends.local.saving import Saving, Untold
 from kernelexec.backends.local.staging import Staged, staging_file
+from kernelexec.backends.local.workspace import check_room, memory_for
 from kernelexec.backends.protocol import BackendSession, Uploads
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.telemetry import ignoring, span
 from kernelexec.common.text import clip, plain
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import ClosedError, InputError, KernelExecError
+from kernelexec.errors import ClosedError, InputError, KernelExecError, SandboxError
 from kernelexec.execution.cell import Run
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Lost, Result
@@ -85,8 +86,11 @@ class LocalSession(BackendSession):
                 raise
 
     async def _run_cell(self, source: Source, settings: Settings, listener: Listener | None) -> Result:
+        await self._sandbox.budget.prepare_for_cell(settings.memory)
         self._check_alive()
         lost = self._kernels.forget_dead()  # Between cells.
+        if not self._kernels.started():
+            await self._start_first_kernel(settings.language, source.code)
         # A script starts from nothing and runs to its exit, so it cannot use the kernel that has the state.
         with self._kernels.set_aside(settings.language) if source.script else contextlib.nullcontext():
             run = await self._sandbox.execute(source, settings, listener, in_session=True, is_last=source.script)
@@ -105,6 +109,16 @@ class LocalSession(BackendSession):
         result.lost = list(untold.lost)
         result.state_lost |= untold.is_rolled_back
         return result
+
+    async def _start_first_kernel(self, language: str, code: str) -> None:
+        """With no kernel left, no cell could end the processes that have used up a limit."""
+        try:
+            await self._kernels.get(language, code)
+        except SandboxError:
+            await self._sandbox.kill_processes()
+            self._kernels.transcript.add_notice(
+                "Background processes were killed, as no kernel could start beside them."
+            )
 
     async def complete(self, code: str, cursor: int | None = None, *, language: str | None = None) -> dict[str, Any]:
         return await self._ask(language, "complete_request", {"code": code, "cursor_pos": cursor})
@@ -153,13 +167,16 @@ class LocalSession(BackendSession):
     async def restore(self, staged: Staged, lost: Sequence[Lost]) -> None:
         """In a new session. `lost` is what is known to be so already."""
         async with self._sandbox.lock:
-            with span("session.restore", sandbox=self._sandbox.id):
+            with span("session.restore", sandbox=self._sandbox.id), self._sandbox.growing():
                 lost = [*staged.manifest.lost, *lost, *await self._packages.repeat(staged.manifest)]
                 lost += await Restoring(self._sandbox, self._settings, staged).run()
         self.lost = list(dict.fromkeys(lost))
         self._untold = Untold(self.lost, staged.manifest.is_rolled_back)
 
     async def upload(self, files: Uploads) -> None:
+        check_room(files, self._settings)
+        if files:
+            await self._sandbox.budget.admit(memory_for(files, self._settings), sandboxes=0)
         await self._between_cells(self._workspace.upload, files)
 
     async def download(self, name: str) -> bytes:

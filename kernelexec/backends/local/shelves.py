@@ -99,6 +99,10 @@ class Shelves:
             make_folder(self._folder)
         self._is_writable = self._folder.exists()
 
+    @property
+    def exist(self) -> bool:
+        return not self._is_writable or os.path.exists(self._folder)
+
     def new(self, sets: Sets) -> Shelf:
         return Shelf(self._folder / str(next(self._numbers)) if self._is_writable else None, sets)
 

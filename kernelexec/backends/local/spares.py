@@ -72,7 +72,7 @@ class SparePool:
 
     def _refill(self, template: Template, settings: Settings) -> _Queue:
         queue = self._queue(template, settings)
-        while len(queue) < self._count:
+        while len(queue) < self._count and not self.factory.budget.is_tight:
             queue.append(detached_task(self._make(template, settings)))
         return queue
 
@@ -145,16 +145,24 @@ class SparePool:
             raise
 
     def _discard(self, task: asyncio.Task[Spare]) -> None:
+        if task.done() and not task.exception():
+            self.factory.budget.account_of(task.result().sandbox).is_closing = True
         self.cleanup.start(_close_when_made(task, self.factory))
 
     def _discard_all(self, queue: _Queue) -> None:
         while queue:
             self._discard(queue.pop())
 
-    async def close(self) -> None:
-        self._count = 0
+    def drop_spares(self) -> None:
         for queue in self._queues.values():
             self._discard_all(queue)
+
+    def stop_refilling(self) -> None:
+        self._count = 0
+        self.drop_spares()
+
+    async def close(self) -> None:
+        self.stop_refilling()
         await self.factory.runtime.stop()
         await self.cleanup.wait()
         await self.factory.close()

@@ -23,13 +23,17 @@ def check_room(uploads: Uploads, settings: Settings) -> None:
     if settings.workdir:
         return
     size = sum(upload.size() for upload in uploads.values())
-    if size > min(settings.disk, settings.memory) or len(uploads) > settings.max_files:
+    if size > settings.room_for_files or len(uploads) > settings.max_files:
         raise InputError(f"The {len(uploads):,} files take {size_text(size)}. {_advice_on_room(settings)}")
+
+
+def memory_for(uploads: Uploads, settings: Settings) -> int:
+    return 0 if settings.workdir else sum(upload.size() for upload in uploads.values())
 
 
 def _advice_on_room(settings: Settings) -> str:
     return (
-        f"The workspace holds {size_text(min(settings.disk, settings.memory))} in {settings.max_files:,} files. "
+        f"The workspace holds {size_text(settings.room_for_files)} in {settings.max_files:,} files. "
         "Raise disk, memory or max_files, or show a folder with mounts=."
     )
 

@@ -131,6 +131,13 @@ class RayBackend:
                 return record
         return None
 
+    async def trouble(self) -> str | None:
+        is_any_ready = any(member.pool_size for member in self._members.values())
+        return None if is_any_ready or not self._watching else "no node of the cluster is ready"
+
+    def add_parker(self, park_one: Callable[[], Awaitable[bool]]) -> None:
+        """A node that is short of memory refuses the work, and another gets it."""
+
     async def close(self) -> None:
         if self._watching:
             self._watching.cancel()

@@ -28,7 +28,7 @@ from .snapshots import process_state, steps
 from .snapshots.journal import Journal
 from .snapshots.parts import Part
 from .snapshots.worker import Attempt
-from .streams import Streams
+from .streams import DescriptorReserve, Streams
 
 INTERRUPTED = 128 + signal.SIGINT
 _REHEARSAL_FILE = Path("/run/rehearsal")
@@ -81,6 +81,7 @@ class CellKernel(Kernel):
         self.faults: list[str] = []  # What went wrong and did not stop a cell, for the host's log.
         self.variables_at_start: dict[bytes, bytes] = {}
         self._disk_was_full = False
+        self.descriptor_reserve = DescriptorReserve()
         self._package_sets: list[str | bool] = [False, False]
         log = logging.Logger("kernel", logging.CRITICAL + 1)
         super().__init__(session=OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
@@ -153,7 +154,7 @@ class CellKernel(Kernel):
         self.iopub_socket = _zmq_socket_on(context, iopub)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.
-        for kind in ("shadow_request", "replaced_request", "snapshot_request"):
+        for kind in ("shadow_request", "replaced_request", "limits_request", "snapshot_request"):
             self.shell_handlers[kind] = getattr(self, kind)
         data_folders.set_variables()
         self.enter(request)
@@ -187,6 +188,10 @@ class CellKernel(Kernel):
         reply = {"modules": self.loaded_modules_in(parent["content"]["folder"])}
         self.send_response(stream, "replaced_reply", reply)  # type: ignore[no-untyped-call]
 
+    async def limits_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        """Another language's kernel has failed to start."""
+        self.send_response(stream, "limits_reply", {"limits": self._limits_reached(failed=True)})  # type: ignore[no-untyped-call]
+
     async def snapshot_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         if "variables" in parent["metadata"]:
             self._set_up(parent["metadata"])
@@ -214,7 +219,9 @@ class CellKernel(Kernel):
         self._follow_packages()
         os.ftruncate(self.position, 0)
         with standard_input.redirected() if cell.has_stdin else contextlib.nullcontext():
+            self.descriptor_reserve.is_needed = not cell.is_last
             outcome = self.run_cell(cell)
+            self.descriptor_reserve.release()
         if os.path.exists(FAILED_INSTALL):
             outcome.lacks_package = True
             with contextlib.suppress(OSError):

@@ -12,11 +12,35 @@ from ..linux import libc
 
 _NAMES = ("<stdout>", "<stderr>")
 _FIRST_OWN_DESCRIPTOR = 230
+_RESERVED_DESCRIPTORS = 8
 
 
 def set_aside(descriptor: int) -> int:
     """A copy above the numbers that scripts use, which a redirection does not touch."""
     return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_OWN_DESCRIPTOR)
+
+
+class DescriptorReserve:
+    """Held while a cell runs. One that leaks all the others then leaves these, for the kernel to run the next."""
+
+    def __init__(self) -> None:
+        self.is_needed = False
+        self._held: list[tuple[int, os.stat_result]] = []
+
+    def hold(self) -> None:
+        if not self.is_needed or self._held:
+            return
+        with contextlib.suppress(OSError):
+            for _ in range(_RESERVED_DESCRIPTORS):
+                descriptor = set_aside(_FIRST_OWN_DESCRIPTOR)
+                self._held.append((descriptor, os.fstat(descriptor)))
+
+    def release(self) -> None:
+        while self._held:
+            descriptor, identity = self._held.pop()
+            with contextlib.suppress(OSError):  # The cell may have closed it, and have another file under its number.
+                if os.path.samestat(os.fstat(descriptor), identity):
+                    os.close(descriptor)
 
 
 class Streams:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernelexec.images.program import GUEST_TARGET, LINKS, PACKAGES, SANDBOX_USER, TRUSTED_ROOT, Program
+from kernelexec.sandbox import apparmor
 
 _NAMESPACES = [
     "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try",
@@ -24,7 +25,10 @@ _WORKDIR = "/var/work"  # In the outer sandbox.
 
 
 def bwrap(root: Path) -> list[str]:
-    """The image's bwrap on the image's glibc, so that the host needs neither."""
+    """The image's bwrap on the image's glibc, so that the host needs neither. AppArmor may need another."""
+    allowed = apparmor.installed_program()
+    if allowed:
+        return [str(allowed)]
     if root.with_name(TRUSTED_ROOT).exists():
         root = root.with_name(TRUSTED_ROOT)
     loader = next(root.glob("usr/lib64/ld-linux*"))

@@ -29,10 +29,13 @@ class TmpfsFiles(FileTree):
     def close(self) -> None:
         self._held.close()
 
+    def used_bytes(self) -> int:
+        disk = os.statvfs(self._root())
+        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+
     def are_few(self) -> bool:
         disk = os.statvfs(self._root())
-        used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
-        return disk.f_files - disk.f_ffree < _FEW_FILES and used_bytes < _FEW_BYTES
+        return disk.f_files - disk.f_ffree < _FEW_FILES and self.used_bytes() < _FEW_BYTES
 
     def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
         with _acting_as(self._user):  # Root has no identity on the sandbox's tmpfs.
@@ -54,6 +57,9 @@ class FilesWithWorkdir:
             return
         with _acting_as(self._user):
             yield self._workdir
+
+    def used_bytes(self) -> int:
+        return self._own.used_bytes()
 
     def are_few(self) -> bool:
         return False

@@ -22,13 +22,13 @@ from kernelexec.sandbox.bubblewrap import arguments, as_root
 from kernelexec.sandbox.bubblewrap.programs import failure_from
 from kernelexec.sandbox.descriptors import has_data, has_hung_up, receive, send, socket_pair
 from kernelexec.sandbox.environment import base_environment
-from kernelexec.sandbox.limits.cgroups import scope_command
+from kernelexec.sandbox.limits.hierarchy import scope_command
 from kernelexec.sandbox.protocol import Template
 from kernelexec.sandbox.workdir import inner_mounts
 
 _log = logging.getLogger(__name__)
 # Who a root host's sandboxes run as. Neither Debian nor systemd gives this id to anyone.
-_UNPRIVILEGED_USER = 60999
+UNPRIVILEGED_USER = 60999
 _SYSTEMD_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _REASON_BYTES = 4000
 
@@ -37,7 +37,7 @@ class Launcher:
     def __init__(self, image: Image, settings: Settings) -> None:
         """This blocks. Use `start`."""
         self.settings = settings
-        self.user = _UNPRIVILEGED_USER if os.geteuid() == 0 else None  # Who it runs as, if not the host's user.
+        self.user = UNPRIVILEGED_USER if os.geteuid() == 0 else None  # Who it runs as, if not the host's user.
         self.packages_folder = image.folder / "packages"
         self.workdir_mounts = inner_mounts(settings) if settings.workdir else None
         self._image = image
@@ -52,7 +52,7 @@ class Launcher:
         try:
             self = await in_thread(cls, image, settings)
         except OSError as error:
-            need = f" Root must be able to become the user id {_UNPRIVILEGED_USER}." if os.geteuid() == 0 else ""
+            need = f" Root must be able to become the user id {UNPRIVILEGED_USER}." if os.geteuid() == 0 else ""
             raise SandboxError(f"Cannot create a sandbox: bwrap did not start ({error}).{need}") from None
         try:
             await receive(self._control)
@@ -125,7 +125,7 @@ class Launcher:
         """From the end of what the launcher and the templates have written."""
         size = os.fstat(self._output.fileno()).st_size
         text = os.pread(self._output.fileno(), _REASON_BYTES, max(0, size - _REASON_BYTES))
-        return failure_from(text.decode(errors="replace"), self.settings.cache_dir)
+        return failure_from(text.decode(errors="replace"))
 
     def is_warm(self, template: Template) -> bool:
         # A template says one thing, that it is ready, and that is left unread.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import subprocess
-from pathlib import Path
 
 from kernelexec.errors import SandboxError
 from kernelexec.images.program import ENVIRONMENT, Program
@@ -18,15 +17,15 @@ class BlockedError(SandboxError):
     """This machine does not let bubblewrap make its namespaces."""
 
 
-def failure_from(output: str, cache: Path) -> SandboxError:
+def failure_from(output: str) -> SandboxError:
     """`output` is from bwrap or from our own code, and never from a cell."""
     if "bwrap:" in output and any(step in output for step in _FORBIDDEN_STEPS):
-        cause = blocked_because(cache) or "user namespaces are not allowed here. Run `kernelexec doctor`."
+        cause = blocked_because() or "user namespaces are not allowed here. Run `kernelexec doctor`."
         return BlockedError(f"Cannot create a sandbox: {cause}\n({output.strip()})")
     return SandboxError(f"Cannot create a sandbox: {output.strip() or 'its process was killed'}")
 
 
-def run_program(program: Program, cache: Path) -> tuple[int, str]:
+def run_program(program: Program) -> tuple[int, str]:
     done = subprocess.run(
         [*arguments.bwrap(program.root), *arguments.one_off(program)],
         env={**ENVIRONMENT, **program.env},
@@ -37,5 +36,5 @@ def run_program(program: Program, cache: Path) -> tuple[int, str]:
         errors="replace",
     )
     if done.returncode and done.stdout.startswith("bwrap:"):
-        raise failure_from(done.stdout, cache)
+        raise failure_from(done.stdout)
     return done.returncode, done.stdout

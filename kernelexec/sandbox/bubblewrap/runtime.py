@@ -31,7 +31,7 @@ class BubblewrapRuntime:
         cgroups = None
         if settings.cgroups:
             with ignoring(OSError, _log, "making a cgroup, so the watchdog takes over"):
-                cgroups = CgroupTree(launcher.pid, Limits.of(settings))
+                cgroups = await in_thread(CgroupTree, launcher.pid, Limits.of(settings), settings.total_memory)
         return cls(launcher, cgroups)
 
     @property

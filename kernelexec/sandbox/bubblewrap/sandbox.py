@@ -25,6 +25,7 @@ from kernelexec.sandbox.bubblewrap.programs import failure_from
 from kernelexec.sandbox.descriptors import file_of, has_data, has_hung_up, own, readable, receive, send, socket_pair
 from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, disk_tmpfs_options
 from kernelexec.sandbox.limits.cgroups import Cgroup
+from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.limits.watchdog import Watchdog
 from kernelexec.sandbox.protocol import KernelEnds, Limits, Template
 
@@ -35,7 +36,7 @@ _sandbox_numbers = itertools.count()
 
 
 def _next_cpus(count: int) -> list[int]:
-    """Without a cgroup, a sandbox is pinned to its share of the CPUs. Sandboxes take them in turn."""
+    """Without a quota, a sandbox is pinned to its share of the CPUs. Sandboxes take them in turn."""
     cpus = sorted(os.sched_getaffinity(0))
     first = next(_sandbox_numbers) * count
     return [cpus[(first + offset) % len(cpus)] for offset in range(min(count, len(cpus)))]
@@ -48,6 +49,7 @@ class BubblewrapSandbox:
         self.id = new_id()
         self._launcher = launcher
         self._limits = limits
+        self.cgroup = cgroup.memory_folder if cgroup else None
         self._cgroup = cgroup
         self._lifeline, self._lifeline_far_end = socket_pair(socket.SOCK_STREAM)
         self._lifeline_lock = asyncio.Lock()
@@ -55,7 +57,7 @@ class BubblewrapSandbox:
         self._listeners: dict[int, socket.socket] = {}
         self._watchdog: Watchdog | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._affinity = _next_cpus(limits.cpus)
+        self._affinity = None if cgroup and cgroup.limits_cpu else _next_cpus(limits.cpus)
 
     async def start(self, packages: Mapping[str, Path]) -> None:
         launcher = self._launcher
@@ -81,7 +83,9 @@ class BubblewrapSandbox:
             await asyncio.sleep(_REASON_SECONDS)
             if has_data(self._lifeline):
                 answer += await self._read_lifeline()
-            raise failure_from(answer.decode(errors="replace"), self._launcher.settings.cache_dir)
+            raise failure_from(answer.decode(errors="replace"))
+        if self._init_pidfd and not self._cgroup:
+            self._watchdog = Watchdog(self._init_pidfd.fileno(), self._limits.memory)
 
     async def _read_lifeline(self) -> bytes:
         return await asyncio.get_running_loop().sock_recv(self._lifeline, _LONGEST_ANSWER)
@@ -143,9 +147,13 @@ class BubblewrapSandbox:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def claim(self) -> None:
-        if self._init_pidfd and not self._cgroup:
-            self._watchdog = Watchdog(self._init_pidfd.fileno(), self._limits.memory)
+        if self._watchdog:
             self._watching = detached_task(self._watchdog.watch())
+
+    def memory_used(self) -> int:
+        if self._watchdog:
+            return self._watchdog.memory_used()
+        return memory_held(self.cgroup, self.files.used_bytes()) if self.cgroup else 0
 
     async def limits_hit(self) -> Counter[str]:
         if self._cgroup:

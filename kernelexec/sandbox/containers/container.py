@@ -21,6 +21,7 @@ from kernelexec.sandbox.containers.engine import GVISOR_ADVICE, Engine
 from kernelexec.sandbox.containers.init_client import ContainerFiles, InitSocket
 from kernelexec.sandbox.descriptors import has_hung_up
 from kernelexec.sandbox.limits.cgroups import read_counters
+from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.protocol import KernelEnds, Template
 
 _log = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ class Container:
         self._lifeline: socket.socket | None = None
         self._lifeline_lock = asyncio.Lock()
         self._is_wanted = True
+        self.cgroup: Path | None = None
+        self._has_looked_for_cgroup = False
         self._connection_numbers = itertools.count()
         self._numbers_by_connection: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
         self._limits_hit: Counter[str] = Counter()
@@ -106,6 +109,12 @@ class Container:
         """The connection to pid 1 cannot carry a reset."""
         answer = await self._ask(do="break_off", number=self._numbers_by_connection[connection])
         answer.close()
+
+    def memory_used(self) -> int:
+        if not self._has_looked_for_cgroup:
+            self._has_looked_for_cgroup = True
+            self.cgroup = self._engine.cgroup_of(self._container_id)
+        return memory_held(self.cgroup) if self.cgroup else 0
 
     def claim(self) -> None:
         """The engine's limits hold from the start."""

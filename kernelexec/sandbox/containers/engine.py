@@ -25,7 +25,7 @@ from kernelexec.errors import SandboxError
 from kernelexec.images.program import ENVIRONMENT, LINKS, Program
 from kernelexec.images.staging import locked
 from kernelexec.images.store import Image
-from kernelexec.sandbox.limits.cgroups import own_path
+from kernelexec.sandbox.limits.hierarchy import own_path, places_of
 
 OWNER_LABEL = "kernelexec.owner"
 GVISOR = "runsc"
@@ -192,6 +192,13 @@ class Engine:
         with ignoring(ENGINE_ERRORS, _log, "inspecting a container"):
             return bool(self.api.inspect_container(container)["State"]["Running"])
         return False
+
+    def cgroup_of(self, container: str) -> Path | None:
+        """Its memory cgroup, if the host can see the engine's processes."""
+        with ignoring(ENGINE_ERRORS, _log, "finding a container's cgroup"):
+            place = places_of(self.api.inspect_container(container)["State"]["Pid"]).get("memory")
+            return place if container in str(place) else None
+        return None
 
     def ran_out_of_memory(self, container: str, since: int) -> bool:
         with ignoring(ENGINE_ERRORS, _log, "reading a container's events"):

@@ -3,60 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import itertools
 import logging
 import os
 import re
 import secrets
-import shutil
-import subprocess
 from collections import Counter
 from pathlib import Path
 
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.common.telemetry import ignoring
 from kernelexec.sandbox.janitor import Janitor
+from kernelexec.sandbox.limits import hierarchy
+from kernelexec.sandbox.limits.hierarchy import is_v2, places_of
 from kernelexec.sandbox.protocol import Limits
 
-_CONTROLLERS = ("memory", "pids", "cpu")
 _SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")  # These are there only if swap is counted.
-_MOUNT = Path("/sys/fs/cgroup")
 CPU_PERIOD = 100_000  # Microseconds.
 _log = logging.getLogger(__name__)
-_SYSTEMD_SECONDS = 5
+_MOVING_ROUNDS = 10
+_NEAR_THE_LIMIT = 0.98
 _REMOVAL_PAUSES = (0.002, 0.005, 0.02, 0.1, 0.5, 2, 5)  # In seconds. A cgroup is busy until its last process has gone.
-
-
-def _places(pid: int | str) -> dict[str, Path]:
-    """The process's cgroup for each controller."""
-    places = {}
-    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
-        hierarchy, controllers, path = line.split(":", 2)
-        if _is_v2() and hierarchy == "0":
-            return dict.fromkeys(_CONTROLLERS, _MOUNT / path.removeprefix("/"))
-        for name in set(controllers.split(",")).intersection(_CONTROLLERS):
-            places[name] = _MOUNT / name / path.removeprefix("/")
-    return places
-
-
-@functools.cache
-def _is_v2() -> bool:
-    return (_MOUNT / "cgroup.controllers").exists()
-
-
-@functools.cache
-def scope_command() -> tuple[str, ...]:
-    """Runs a command in a cgroup that systemd hands over, which is how to get one under v2."""
-    program = shutil.which("systemd-run") if _is_v2() else None
-    if not program:
-        return ()
-    manager = "--system" if os.geteuid() == 0 else "--user"
-    command = (program, manager, "--scope", "--quiet", "--collect", "-pDelegate=yes")
-    with ignoring(subprocess.SubprocessError, _log, "asking systemd for a scope"):
-        subprocess.run([*command, "true"], capture_output=True, timeout=_SYSTEMD_SECONDS, check=True)
-        return command
-    return ()
 
 
 def limit_files(limits: Limits, v2: bool) -> list[tuple[str, str, str]]:
@@ -84,12 +51,6 @@ def read_counters(memory: bytes, pids: bytes) -> Counter[str]:
     return Counter({name: int(match[1]) for name, match in found.items() if match})
 
 
-def own_path() -> str | None:
-    """Under v1, the host's own memory cgroup, as an engine would be told it."""
-    place = None if _is_v2() else _places("self").get("memory")
-    return f"/{place.relative_to(_MOUNT / 'memory')}" if place else None
-
-
 def _write(path: str | Path, text: str) -> None:
     with open(path, "wb", buffering=0) as file:
         file.write(text.encode())
@@ -99,25 +60,43 @@ class Cgroup:
     """One sandbox's."""
 
     def __init__(self, folders: dict[str, str], limits: Limits) -> None:
+        self.limits_cpu = "cpu" in folders
+        self.memory_folder = Path(folders["memory"])
         self._folders = folders
+        self._memory_limit = limits.memory
+        self._kills: Counter[str] = Counter()  # By their causes.
+        self._times_at_limit = 0
         for folder in set(folders.values()):
             os.mkdir(folder)
-        for controller, name, value in limit_files(limits, _is_v2()):
-            if name not in _SWAP_FILES or os.path.exists(f"{folders[controller]}/{name}"):
+        for controller, name, value in limit_files(limits, is_v2()):
+            if controller in folders and (name not in _SWAP_FILES or os.path.exists(f"{folders[controller]}/{name}")):
                 _write(f"{folders[controller]}/{name}", value)
 
     def open_for_joining(self) -> list[int]:
         """A process joins by writing 0 to each of these, which is far quicker than being moved."""
-        name = "cgroup.procs" if _is_v2() else "tasks"
+        name = "cgroup.procs" if is_v2() else "tasks"
         return [os.open(f"{folder}/{name}", os.O_WRONLY) for folder in set(self._folders.values())]
 
     def limits_hit(self) -> Counter[str]:
-        memory = "memory.events" if _is_v2() else "memory.oom_control"
-        counters = []
-        for controller, name in (("memory", memory), ("pids", "pids.events")):
-            with open(f"{self._folders[controller]}/{name}", "rb", buffering=0) as file:
-                counters.append(file.read())
-        return read_counters(*counters)
+        memory = "memory.events" if is_v2() else "memory.oom_control"
+        events = hierarchy.read(f"{self._folders['memory']}/{memory}")
+        counters = read_counters(events, hierarchy.read(f"{self._folders['pids']}/pids.events"))
+        # Linux also counts a kill that a limit further up has caused.
+        new_kills = counters.pop("memory", 0) - self._kills.total()
+        if new_kills:
+            self._kills["memory" if self._has_been_at_own_limit(events) else "total_memory"] += new_kills
+        return counters + self._kills
+
+    def _has_been_at_own_limit(self, events: bytes) -> bool:
+        """Since this was last asked."""
+        if is_v2():
+            before = self._times_at_limit
+            self._times_at_limit = int(re.findall(rb"(?m)^oom (\d+)", events)[0])
+            return self._times_at_limit > before
+        peak_file = self.memory_folder / "memory.max_usage_in_bytes"
+        peak = int(hierarchy.read(peak_file))
+        _write(peak_file, "0")
+        return peak >= _NEAR_THE_LIMIT * self._memory_limit
 
     async def remove(self) -> None:
         for folder in set(self._folders.values()):
@@ -129,14 +108,34 @@ class Cgroup:
                 await asyncio.sleep(pause)
 
 
+def _usable_places(pid: int) -> dict[str, Path]:
+    """Older systemd does not delegate `cpu`, and that one can be done without."""
+    places = {name: place for name, place in places_of(pid).items() if os.access(place, os.W_OK)}
+    if is_v2() and places:
+        delegated = (places["memory"] / "cgroup.controllers").read_text().split()
+        places = {name: place for name, place in places.items() if name in delegated}
+    if not places.keys() >= {"memory", "pids"}:
+        raise PermissionError("no cgroup is writable")
+    return places
+
+
+def _move_to_leaf(place: Path) -> None:
+    leaf = place / hierarchy.HOST_LEAF
+    leaf.mkdir(exist_ok=True)
+    for _ in range(_MOVING_ROUNDS):  # One may fork meanwhile.
+        for pid in (place / "cgroup.procs").read_text().split():
+            with ignoring(ProcessLookupError, _log, "moving a process to a cgroup"):
+                _write(leaf / "cgroup.procs", pid)
+
+
 class CgroupTree:
     """The cgroups of one outer sandbox. Raises OSError where none can be had."""
 
-    def __init__(self, outer_pid: int, limits: Limits) -> None:
-        self.description = "cgroup v2" if _is_v2() else "cgroup v1"
-        places = _places(outer_pid)
-        if len(places) < len(_CONTROLLERS) or not all(os.access(path, os.W_OK) for path in places.values()):
-            raise PermissionError("no cgroup is writable")
+    def __init__(self, outer_pid: int, limits: Limits, total_memory: int | None) -> None:
+        places = _usable_places(outer_pid)
+        self.description = "cgroup v2" if is_v2() else "cgroup v1"
+        if "cpu" not in places:
+            self.description += ", with CPU affinity"
         name = f"kernelexec-{os.getpid()}-{secrets.token_hex(3)}"
         self._parents = {controller: place / name for controller, place in places.items()}
         self._numbers = itertools.count()
@@ -144,23 +143,22 @@ class CgroupTree:
         try:
             for parent in set(self._parents.values()):
                 parent.mkdir()
-            if _is_v2():
-                self._hand_down(places["memory"], self._parents["memory"])
+            if is_v2():
+                self._hand_down(places["memory"])
+            if total_memory:  # Behind the budget, which would rather choose the victim itself.
+                _write(
+                    self._parents["memory"] / ("memory.max" if is_v2() else "memory.limit_in_bytes"), str(total_memory)
+                )
             self.create(limits)  # A trial, which the janitor removes.
         except OSError:
             self.remove()
             raise
 
-    @staticmethod
-    def _hand_down(place: Path, parent: Path) -> None:
-        if scope_command():
-            # A cgroup that gives controllers to its children may hold no process itself.
-            leaf = parent / "outer"
-            leaf.mkdir()
-            for pid in (place / "cgroup.procs").read_text().split():
-                _write(leaf / "cgroup.procs", pid)
-        for folder in (place, parent):
-            _write(folder / "cgroup.subtree_control", " ".join(f"+{name}" for name in _CONTROLLERS))
+    def _hand_down(self, place: Path) -> None:
+        if hierarchy.scope_command() or hierarchy.is_delegated(place):
+            _move_to_leaf(place)
+        for folder in (place, self._parents["memory"]):
+            _write(folder / "cgroup.subtree_control", " ".join(f"+{name}" for name in self._parents))
 
     def create(self, limits: Limits) -> Cgroup:
         number = next(self._numbers)

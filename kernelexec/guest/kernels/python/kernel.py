@@ -154,6 +154,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         os._exit(outcome.exit_code)
 
     def _execute(self, cell: Cell) -> None:
+        self.descriptor_reserve.hold()
         self.started()
         if cell.is_script:
             with tools.making_every_call():

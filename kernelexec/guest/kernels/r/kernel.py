@@ -107,6 +107,7 @@ class RKernel(CellKernel):
         return self._r.evaluate(self._helpers[helper](*arguments), scope)
 
     def _run_expressions(self, cell: Cell) -> bool:
+        self.descriptor_reserve.hold()
         progress = self._helpers["cell"]
         for index, line in enumerate(list(progress["lines"]), 1):
             self.write_position(cell.path, line)

@@ -1,0 +1,27 @@
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic_core import from_json
+
+from kernelexec.common.json_cost import parsed_cost, structure_cost
+
+
+@pytest.mark.parametrize("item", [[], {}, [[1.5]], {"key": [1000]}, 1.5, "ab", "\U0001f600" + "a" * 99, None], ids=str)
+def test_the_cost_is_no_less_than_what_parsing_takes_and_not_far_above(item):
+    encoded = json.dumps([item] * 20_000, ensure_ascii=False).encode()
+    tracemalloc.start()
+    value = from_json(encoded, cache_strings=False)
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(value) == 20_000 and taken <= parsed_cost(encoded) <= 6 * taken
+
+
+@given(st.text(st.sampled_from('[{,:"\\a')))
+def test_marks_within_a_string_cost_nothing(text):
+    padding = "[" * 1000
+    assert structure_cost(json.dumps([text + padding, [text]]).encode()) == structure_cost(
+        json.dumps([padding, [""]]).encode()
+    )
