@@ -22,7 +22,7 @@ class PackageError(KernelExecError):
 
 
 class CapacityError(KernelExecError):
-    """The pool and its queue are full. Nothing ran, so it is safe to try again."""
+    """The pool and its queue are full, or memory is short. Nothing ran, so it is safe to try again."""
 
 
 class ClosedError(KernelExecError):

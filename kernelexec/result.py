@@ -43,7 +43,8 @@ class ErrorInfo:
     """Why a cell did not succeed.
 
     Attributes:
-        name: The exception's class, or `ERROR` in R. Or else `ExitCode`, `Timeout`, `Crashed` or `OutOfMemory`.
+        name: The exception's class, or `ERROR` in R. Or else `ExitCode`, `Timeout`, `Crashed`, `OutOfMemory`
+            or `NotStarted`.
         message: The exception's message, or what kernelexec found.
         traceback: As the language prints it. Empty if there is none.
     """

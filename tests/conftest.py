@@ -14,6 +14,9 @@ settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith("KERNELEXEC_") and name != "KERNELEXEC_CACHE_DIR"]:
     del os.environ[name]
 
+# By the marker.
+ONLY_ON = {"semantics": ("bubblewrap", "docker"), "interface": ("bubblewrap", "http")}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_state_folder(tmp_path_factory):
@@ -23,12 +26,15 @@ def own_state_folder(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--full-image", action="store_true", help="also build and test the largest image")
+    parser.addoption(
+        "--emulated", action="store_true", help="give cells ten minutes and keep no spares, for .ci/systemd"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     def is_repetition(item):
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-        return item.get_closest_marker("semantics") and backend not in (None, "bubblewrap", "docker")
+        return any(item.get_closest_marker(name) and backend not in (None, *kept) for name, kept in ONLY_ON.items())
 
     config.hook.pytest_deselected(items=list(filter(is_repetition, items)))
     items[:] = [item for item in items if not is_repetition(item)]
@@ -77,7 +83,8 @@ def any_box(backend, request):
         server = request.getfixturevalue("server")
         interpreter = kernelexec.connect(server.url, token=server.token)
     else:
-        interpreter = kernelexec.Interpreter(runtime=backend, min_timeout=0.1)
+        slow = {"timeout": 600, "spares": 0} if request.config.option.emulated else {}
+        interpreter = kernelexec.Interpreter(runtime=backend, min_timeout=0.1, **slow)
     with interpreter:
         interpreter.warm()
         yield interpreter

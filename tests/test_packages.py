@@ -71,7 +71,7 @@ def test_pips_no_index_and_a_timeout_with_a_fraction_are_heeded(box, index, monk
     name, _, requests = index
     monkeypatch.setenv("PIP_TIMEOUT", "60.0")
     monkeypatch.setenv("PIP_NO_INDEX", "Yes")
-    with pytest.raises(kernelexec.PackageError, match="no-index"):
+    with pytest.raises(kernelexec.PackageError, match="not found in the provided"):
         box.run("", packages=[name])
     assert requests == []
     monkeypatch.setenv("PIP_NO_INDEX", "0")

@@ -148,6 +148,7 @@ def test_a_session_keeps_its_state_after_leaking_every_descriptor(box, language)
         assert session.run(look).output == "1\n"
 
 
+@pytest.mark.semantics
 def test_files_leave_room_in_memory_for_the_cell_that_deletes_them(box, limited):
     with box.session(memory="400MiB", language="bash", max_attachments=0, **limited) as session:
         assert "272 MiB that its memory limit of 400 MiB leaves" in session.run("head -c 1G /dev/zero > f").output
@@ -163,9 +164,8 @@ def test_a_language_that_cannot_start_names_the_limit_and_starts_once_there_is_r
         assert session.run("echo ran", language="bash").output == "ran\n"
 
 
-def test_r_names_the_limit_on_files_if_that_keeps_it_from_starting(box, backend):
-    if backend not in ("bubblewrap", "http", "docker"):
-        pytest.skip("this engine's tmpfs has no limit on inodes")
+@pytest.mark.semantics
+def test_r_names_the_limit_on_files_if_that_keeps_it_from_starting(box):
     with box.session(max_files=100) as session:
         session.run("for n in range(999): open(f'/tmp/{n}', 'w')")
         result = session.run("cat('ran')", language="r")

@@ -100,6 +100,7 @@ shared = [1]; before = shared; saving = Saving(); loading = [shared, Loading()];
         assert branch.run("print(before is after, after)").stdout == "True [1]\n"
 
 
+@pytest.mark.interface
 def test_the_values_of_env_stay_out_of_the_file_and_come_from_whoever_resumes(box, tmp_path):
     with box.session(env={"KEY": SECRET}) as session:
         session.run("import os; key = os.environ['KEY']; other = 1; open('f', 'w').write(key); print(key)")
@@ -115,6 +116,7 @@ def test_the_values_of_env_stay_out_of_the_file_and_come_from_whoever_resumes(bo
         assert other.run("echo $KEY", language="bash").output == "another\n"
 
 
+@pytest.mark.interface
 def test_a_snapshot_past_the_limit_is_refused_and_nothing_changes(box, tmp_path):
     target = tmp_path / "snapshot"
     target.write_text("earlier")
@@ -129,7 +131,7 @@ def test_a_snapshot_past_the_limit_is_refused_and_nothing_changes(box, tmp_path)
         box.resume(target, max_snapshot_bytes="2KiB")
 
 
-@pytest.mark.semantics
+@pytest.mark.interface
 def test_a_damaged_snapshot_gives_a_clear_error(box, tmp_path):
     with box.session() as session:
         whole = session.save(tmp_path / "whole").path.read_bytes()
@@ -147,6 +149,7 @@ def test_a_damaged_snapshot_gives_a_clear_error(box, tmp_path):
         box.resume(tmp_path / "missing")
 
 
+@pytest.mark.interface
 def test_a_session_is_found_by_its_id_until_it_is_closed(box):
     session = box.session(language="r", files={"a.csv": "1"})
     session.run("x <- 5")
@@ -165,6 +168,7 @@ def test_a_session_is_found_by_its_id_until_it_is_closed(box):
             box.attach(gone)
 
 
+@pytest.mark.semantics
 def test_a_kernel_that_has_died_since_the_last_cell_is_named(box):
     with box.session() as session:
         session.run(
