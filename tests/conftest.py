@@ -31,13 +31,21 @@ def pytest_addoption(parser):
     )
 
 
+def turn_of(item):
+    """A test that needs the machine alone would idle its worker while a long one ran. So those are kept apart."""
+    if item.get_closest_marker("long"):
+        return 0
+    return 2 if item.get_closest_marker("alone") and "backend" not in item.fixturenames else 1
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def is_repetition(item):
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
         return any(item.get_closest_marker(name) and backend not in (None, *kept) for name, kept in ONLY_ON.items())
 
     config.hook.pytest_deselected(items=list(filter(is_repetition, items)))
-    items[:] = [item for item in items if not is_repetition(item)]
+    items[:] = sorted((item for item in items if not is_repetition(item)), key=turn_of)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

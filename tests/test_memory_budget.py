@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import engine_is_there, eventually
@@ -77,6 +78,27 @@ def test_a_background_job_that_grows_is_stopped_and_an_idle_session_is_not(box):
         time.sleep(4)
         assert TRUE_CAUSE in growing.run("rm /tmp/f").output
         assert large.run("len(held)").output == "30\n"
+
+
+def test_many_short_cells_cannot_creep_past_the_total(box):
+    with kernelexec.Interpreter(total_memory="400MiB", cgroups=False, spares=0) as limited:
+        idle, creeping = limited.session(), limited.session()
+        idle.run("held = b'x' * 50 * 2**20")
+        creeping.run("held = []")
+        outputs = (creeping.run("held.append(b'x' * 2 * 2**20)").output for _ in range(175))
+        assert any(TRUE_CAUSE in output for output in outputs)
+        assert idle.run("len(held) > 0").output == "True\n"
+
+
+def test_uploads_at_once_do_not_all_count_on_the_same_room(box):
+    data = bytes(150 * 2**20)
+    with (
+        kernelexec.Interpreter(total_memory="500MiB", spares=0, language="bash") as limited,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        sessions = [limited.session(files={"f": data}) for _ in range(6)]
+        failures = [opening.exception() for opening in [pool.submit(session.open) for session in sessions]]
+    assert sorted(type(failure).__name__ for failure in failures) == ["CapacityError"] * 4 + ["NoneType"] * 2
 
 
 def test_with_parking_idle_sessions_make_way(box, tmp_path):

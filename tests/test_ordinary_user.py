@@ -21,6 +21,7 @@ FILES = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, and setpriv from util-linux")
 def test_the_sandbox_works_for_an_ordinary_user(box):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as home:

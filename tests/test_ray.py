@@ -16,6 +16,7 @@ from support import eventually, processes_with, serving
 import kernelexec
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare from util-linux")
 def test_a_cluster_shares_the_work_and_outlives_a_node(box):
     done = subprocess.run(isolated(sys.executable, __file__), capture_output=True, text=True, timeout=500)

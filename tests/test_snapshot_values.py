@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support import ROOT
 
 GENERATIONS = 10
@@ -21,6 +22,7 @@ def failures_in(session, language):
     return {name: result.output or result.status for name, result in results.items() if result.status != "ok"}
 
 
+@pytest.mark.long
 def test_every_kind_is_right_after_ten_generations_and_saving_has_changed_none(box, language, tmp_path):
     assert len(KINDS[language]) >= {"python": 60, "r": 30, "bash": 5}[language]
     with box.session(language=language) as original:

@@ -205,10 +205,12 @@ class AsyncInterpreter:
         try:
             for number, cell in enumerate(cells):
                 keywords: dict[str, Any] = {**options, **(cell if isinstance(cell, Mapping) else {"code": cell})}
-                call, size = self._prepare_call(keywords.pop("code", None), keywords)
+                code = keywords.pop("code", None)
+                call, size = self._prepare_call(code, keywords)
                 tasks.append(CoreTask(ahead.run(number, functools.partial(call, None))))
-                # Files that all the cells are given are held only once.
-                input_sizes.append(size if isinstance(cell, Mapping) else len(cell))
+                # What all the cells are given is held only once.
+                has_own_data = isinstance(cell, Mapping) and cell.keys() & {"files", "stdin"}
+                input_sizes.append(size if has_own_data else len(code))
                 while len(tasks) >= _READ_AHEAD * pool_size or (tasks and sum(input_sizes) > read_ahead.MOST_BYTES):
                     yield await next_result()
             while tasks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from pydantic_core import to_json
@@ -12,6 +13,7 @@ _QUOTE_COST = 25
 _SMALL_COST = 2**16  # Below this, an estimate that is too high does no harm.
 _MOST_QUOTES = 4_000_000
 _WIDEST_CHARACTER = 4
+_DEPTH_WALKED, _ITEMS_WALKED = 3, 100  # That reaches the forms of a cell's displays.
 
 
 def structure_cost(encoded: bytes) -> int:
@@ -37,6 +39,9 @@ def parsed_cost(encoded: bytes) -> int:
     return structure_cost(encoded) + len(encoded) * (_WIDEST_CHARACTER if has_wide_character else 1)
 
 
-def cost_of(value: Any) -> int:
-    """For a value of JSON's types. Encoding it is far quicker than walking it."""
-    return parsed_cost(to_json(value, inf_nan_mode="null"))
+def cost_of(value: Any, depth: int = 0) -> int:
+    """For a value of JSON's types. A string knows its size, and a large structure is quicker encoded than walked."""
+    if isinstance(value, dict | list) and (depth > _DEPTH_WALKED or len(value) > _ITEMS_WALKED):
+        return parsed_cost(to_json(value, inf_nan_mode="null"))
+    parts = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sys.getsizeof(value) + sum(cost_of(part, depth + 1) for part in parts)

@@ -203,7 +203,11 @@ class KeptSession(RecordedSession):
 
     async def _park_if_idle(self) -> None:
         last_used = self.last_used
-        async with self._keeper.parking_slots, self._lock:
+        async with self._keeper.parking_slots:
+            await self._park_unless_used_since(last_used)
+
+    async def _park_unless_used_since(self, last_used: float) -> None:
+        async with self._lock:
             if self._live is None or self._users or self.last_used != last_used:
                 return
             try:
@@ -241,8 +245,13 @@ class KeptSession(RecordedSession):
         """For other work's memory. Return whether it has been parked."""
         if self._users or self._failures or self._lock.locked() or self._live is None:
             return False
-        await seen_out(self._park_if_idle())
+        # It must not wait for the lock, whose holder may be waiting for memory.
+        await seen_out(self._park_unless_busy())
         return self._live is None
+
+    async def _park_unless_busy(self) -> None:
+        if not (self._users or self._lock.locked()):
+            await self._park_unless_used_since(self.last_used)
 
     async def park_for_good(self) -> None:
         """As the interpreter closes."""

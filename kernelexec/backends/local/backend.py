@@ -118,15 +118,13 @@ class LocalBackend:
                 f"{self._session_count} sessions are open, and {most} may be. Close one, or raise max_sessions."
             )
 
-    async def _open(
-        self, template: Template, settings: Settings, request: SandboxRequest, more_bytes: int = 0
-    ) -> LocalSession:
+    async def _open(self, template: Template, settings: Settings, request: SandboxRequest) -> LocalSession:
         from kernelexec.backends.local.session import LocalSession  # With all that snapshots need. A call needs none.
 
         self._check_room_for(1)
         self._session_count += 1
         try:
-            sandbox = await _with_retries(lambda: self._claim(template, settings, request, more_bytes))
+            sandbox = await _with_retries(lambda: self._claim(template, settings, request))
         except BaseException:
             self._session_count -= 1
             raise
@@ -156,9 +154,10 @@ class LocalBackend:
     ) -> LocalSession:
         saved = staged.manifest.languages.get(settings.language)
         template = templates.for_session(settings.language, saved.libraries if saved else ())
-        session = await self._open(template, settings, replace(request, files={}), staged.manifest.files.size)
+        session = await self._open(template, settings, replace(request, files={}))
         try:
-            await session.restore(staged, lost)
+            async with self._budget.admitting(staged.manifest.files.size, sandboxes=0):
+                await session.restore(staged, lost)
             await session.upload(request.files)
         except BaseException:
             await session.close(is_saved=True)
@@ -195,12 +194,13 @@ class LocalBackend:
     def _end_session(self) -> None:
         self._session_count -= 1
 
-    async def _claim(
-        self, template: Template, settings: Settings, request: SandboxRequest, more_bytes: int = 0
-    ) -> ClaimedSandbox:
+    async def _claim(self, template: Template, settings: Settings, request: SandboxRequest) -> ClaimedSandbox:
+        await self._budget.prepare_for_cell(self._budget.room_to_grow(settings.memory))
+        async with self._budget.admitting(memory_for(request.files, settings)):
+            return await self._claim_admitted(template, settings, request)
+
+    async def _claim_admitted(self, template: Template, settings: Settings, request: SandboxRequest) -> ClaimedSandbox:
         async with self._runtimes.pool_for(settings) as pool:
-            await self._budget.prepare_for_cell(settings.memory)
-            await self._budget.admit(more_bytes + memory_for(request.files, settings))
             try:
                 spare = await pool.take(template, settings)
             except SandboxError as error:  # Something of the runtime's may just have been killed.

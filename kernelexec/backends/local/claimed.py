@@ -65,6 +65,13 @@ class ClaimedSandbox:
         self._account.stop_growth = self._stop_growth
         pool.users += 1
 
+    async def prepare_for_cell(self, settings: Settings) -> None:
+        await self.budget.prepare_for_cell(self.budget.room_to_grow(settings.memory, self._account.used))
+
+    def take_growth_as_settled(self) -> None:
+        """It was the host that put something in."""
+        self._account.set_busy(False)
+
     async def _stop_growth(self) -> None:
         self._times_stopped += 1
         await self.kill_processes()
@@ -89,6 +96,7 @@ class ClaimedSandbox:
         if files:
             async with self.lock:
                 await in_thread(self.workspace.upload, files)
+            self.take_growth_as_settled()
 
     @property
     def is_alive(self) -> bool:

@@ -86,7 +86,7 @@ class LocalSession(BackendSession):
                 raise
 
     async def _run_cell(self, source: Source, settings: Settings, listener: Listener | None) -> Result:
-        await self._sandbox.budget.prepare_for_cell(settings.memory)
+        await self._sandbox.prepare_for_cell(settings)
         self._check_alive()
         lost = self._kernels.forget_dead()  # Between cells.
         if not self._kernels.started():
@@ -175,9 +175,12 @@ class LocalSession(BackendSession):
 
     async def upload(self, files: Uploads) -> None:
         check_room(files, self._settings)
-        if files:
-            await self._sandbox.budget.admit(memory_for(files, self._settings), sandboxes=0)
-        await self._between_cells(self._workspace.upload, files)
+        if not files:
+            return
+        async with self._sandbox.lock, self._sandbox.budget.admitting(memory_for(files, self._settings), sandboxes=0):
+            self._sandbox.check_open()
+            await in_thread(self._workspace.upload, files)
+            self._sandbox.take_growth_as_settled()
 
     async def download(self, name: str) -> bytes:
         return await self._between_cells(self._workspace.download, name)

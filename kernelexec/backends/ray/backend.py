@@ -96,9 +96,8 @@ class RayBackend:
         self.check(request)
         offer = await self._checker.offer(request)
         pool_size = sum(member.pool_size for member in self._members.values())
-        if not pool_size:
-            return offer
-        return replace(offer, settings=offer.settings.model_copy(update={"concurrency": pool_size}))
+        of_nodes = {"concurrency": pool_size or offer.settings.concurrency, "total_memory": self.settings.total_memory}
+        return replace(offer, settings=offer.settings.model_copy(update=of_nodes))
 
     async def warm(self, code: str, request: SandboxRequest) -> None:
         members = await self._ready_members()

@@ -48,7 +48,6 @@ class Container:
         self._lifeline_lock = asyncio.Lock()
         self._is_wanted = True
         self.cgroup: Path | None = None
-        self._has_looked_for_cgroup = False
         self._connection_numbers = itertools.count()
         self._numbers_by_connection: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
         self._limits_hit: Counter[str] = Counter()
@@ -65,6 +64,7 @@ class Container:
                 await asyncio.sleep(_DIAL_SECONDS)
             else:
                 self.files = ContainerFiles(self._init)
+                self.cgroup = await in_thread(self._engine.cgroup_of, self._container_id)
                 return
 
     async def _check_still_starting(self, folder: Path) -> None:
@@ -111,9 +111,6 @@ class Container:
         answer.close()
 
     def memory_used(self) -> int:
-        if not self._has_looked_for_cgroup:
-            self._has_looked_for_cgroup = True
-            self.cgroup = self._engine.cgroup_of(self._container_id)
         return memory_held(self.cgroup) if self.cgroup else 0
 
     def claim(self) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from kernelexec.common.sizes import GIB, MIB, machine_cpus, size_text
@@ -16,14 +16,13 @@ from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import CapacityError
 from kernelexec.sandbox.limits import hierarchy
+from kernelexec.sandbox.limits.accounts import LEAST_GROWTH, Account
 from kernelexec.sandbox.protocol import Sandbox
 
 _log = logging.getLogger(__name__)
 _NEW_SANDBOX_BYTES = 24 * MIB
 _GROWTH_A_CPU = 4 * GIB  # Bytes a second, at the very most.
-_GROWTH_HALF_LIFE_SECONDS = 2
-_LEAST_GROWTH = MIB
-_STILL_SECONDS = 0.02  # One that has not grown for this long is passed over.
+_FREEING_SECONDS = 0.05  # After a kill, for its memory to come back.
 # Between two looks. Idle sandboxes are measured less often, unless the room shrinks.
 _SHORTEST_PAUSE, _SHORTEST_IDLE_PAUSE, _LONGEST_PAUSE = 0.004, 0.025, 0.5
 _FULL_LOOK_SECONDS = 1
@@ -34,55 +33,12 @@ def _share(whole: int, parts: int, least: int, most: int) -> int:
     return min(max(whole // parts, least), most)
 
 
-@dataclass(eq=False)
-class Account:
-    """One sandbox's."""
-
-    sandbox: Sandbox
-    stop_growth: Callable[[], Awaitable[None]]
-    is_claimed: bool = False
-    is_closing: bool = False
-    used: int = 0
-    growth: float = 0  # Of late.
-    _is_busy: bool = False
-    _has_just_rested: bool = False  # What it has grown by since the last look is the work of a cell that has ended.
-    _measured_at: float = 0
-    _grew_at: float = 0
-    _used_then: int = 0
-
-    def set_busy(self, is_busy: bool) -> None:
-        self._is_busy = is_busy
-        if not is_busy:
-            self._has_just_rested = True
-            self.growth = 0
-
-    @property
-    def is_active(self) -> bool:
-        return self._is_busy or self._has_just_rested or self.growth > _LEAST_GROWTH
-
-    @property
-    def is_growing(self) -> bool:
-        return self.is_claimed and not self.is_closing and self._measured_at - self._grew_at < _STILL_SECONDS
-
-    def measure(self) -> None:
-        with ignoring((OSError, ValueError), _log, "measuring a sandbox, which may have gone"):
-            is_settled, self._has_just_rested = self._has_just_rested and not self._is_busy, False
-            used = self.sandbox.memory_used()
-            now = time.monotonic()
-            fading = 0.5 ** ((now - self._measured_at) / _GROWTH_HALF_LIFE_SECONDS)
-            self.growth = 0 if is_settled else max(0, self.growth * fading + used - self.used)
-            self._used_then = min(self._used_then, used)
-            if used > self._used_then + _LEAST_GROWTH:
-                self._grew_at, self._used_then = now, used
-            self.used = used
-            self._measured_at = now
-
-
 class MemoryBudget:
     """The room is the least of what `total` leaves, what the machine does, and what each enclosing cgroup does.
 
     As it shrinks, spares are dropped and idle sessions parked. Then new work is refused. Within the last
     margin, a sandbox is stopped once it has lately grown by more than is left, so that a small cell can still clean up.
+    Near its end, so is the one that has crept up the most.
     """
 
     def __init__(self, total: int | None) -> None:
@@ -92,10 +48,13 @@ class MemoryBudget:
         self._limits = hierarchy.enclosing_limits()
         self._ceiling = min([hierarchy.physical_memory(), *self._limits.values()])
         self._reserve = _share(self._ceiling, 20, 24 * MIB, 256 * MIB)  # For the host itself.
-        self._margin = _share(min(self._ceiling, total or self._ceiling), 12, 32 * MIB, 512 * MIB)
         self._accounts: dict[Sandbox, Account] = {}
         self._used = 0
-        self._room = self._room_beside([])
+        self._reserved = 0  # For what has been admitted, and may not be there yet.
+        self._victim: Account | None = None  # While it is being stopped.
+        self._room = self._ceiling
+        with ignoring(OSError, _log, "measuring the memory of a machine that only drives a cluster"):
+            self._room = self._room_beside([])
         self._last_full_look = (0.0, self._room)  # Its time, and the room then.
         self._looking = asyncio.Lock()
         self._making_room = asyncio.Lock()
@@ -105,7 +64,11 @@ class MemoryBudget:
     @property
     def size(self) -> int:
         """What the sandboxes can have in all, as things stand."""
-        return self._total or max(0, self._used + self._room)
+        return max(0, self._used + self._room)
+
+    @property
+    def _margin(self) -> int:
+        return _share(self.size, 12, 32 * MIB, 512 * MIB)
 
     @property
     def is_tight(self) -> bool:
@@ -162,13 +125,17 @@ class MemoryBudget:
             accounts = list(self._accounts.values())
             with ignoring(OSError, _log, "measuring the memory"):
                 self._room = await in_thread(lambda: self._measure(accounts, all_of_them=all_of_them))
+            if self._room >= self._margin:
+                for account in accounts:
+                    account.used_in_good_times = account.used
+            else:
+                self._stop_the_grower()
 
     async def _watch(self) -> None:
         while self._accounts:
             await self._look()
             if self.is_tight:
                 self.drop_spares()
-                self._stop_the_grower()
                 if self.parkers and not self._making_room.locked():
                     self._tasks.start(self._make_room(2 * self._margin))
             is_any_active = any(account.is_active for account in self._accounts.values())
@@ -177,35 +144,74 @@ class MemoryBudget:
             await asyncio.sleep(min(max(safe_seconds, shortest), _LONGEST_PAUSE))
 
     def _stop_the_grower(self) -> None:
-        candidates = [account for account in self._accounts.values() if account.is_growing]
-        grower = max(candidates, key=lambda account: account.growth, default=None)
-        if grower and self._room < self._margin and grower.growth > max(self._room, _LEAST_GROWTH):
-            _log.info("Limit reached: total_memory is used up, and sandbox %s is growing", grower.sandbox.id)
-            # The others were growing into the same room, and are judged by what they do from now on.
-            for account in candidates:
+        others = [account for account in self._accounts.values() if account is not self._victim]
+        room = self._room + (self._victim.used if self._victim else 0)
+        growing = [account for account in others if account.is_growing and account.growth > max(room, LEAST_GROWTH)]
+        victim = max(growing, key=lambda account: account.growth, default=None)
+        if victim is None and room < self._margin // 4:
+            creeping = [account for account in others if account.excess > self._margin // 4]
+            victim = max(creeping, key=lambda account: account.excess, default=None)
+        if victim and room < self._margin:
+            _log.info("Limit reached: total_memory is used up, and sandbox %s is growing", victim.sandbox.id)
+            for account in others:  # They were growing into the same room, and are judged by what they do from now on.
                 account.growth = 0
-            self._tasks.start(_awaited(grower.stop_growth()))
+            self._victim = victim
+            self._tasks.start(self._stop(victim))
 
-    async def prepare_for_cell(self, memory_limit: int) -> None:
+    async def _stop(self, victim: Account) -> None:
+        try:
+            await victim.stop_growth()
+            await asyncio.sleep(_FREEING_SECONDS)
+        finally:
+            victim.growth = 0
+            victim.used_in_good_times = victim.used
+            self._victim = None if self._victim is victim else self._victim
+
+    async def prepare_for_cell(self, more_bytes: int) -> None:
         """A cell can grow faster than a session can be parked, so room is made ahead of it."""
-        wanted = self._margin + min(memory_limit, self.size // 2)
+        wanted = self._margin + more_bytes
         if self.parkers and self._room < wanted:
             await self._make_room(wanted)
+        elif self.is_tight:  # Many short cells could slip between two looks.
+            await self._look()
+        if self._room < -self._margin // 2 and self._used > self._margin:
+            raise self._refusal()
 
-    async def admit(self, more_bytes: int = 0, *, sandboxes: int = 1) -> None:
-        """Before a sandbox is claimed, or the host puts something in one."""
+    def room_to_grow(self, memory_limit: int, used: int = 0) -> int:
+        return max(0, min(memory_limit, self.size // 2) - used)
+
+    @contextlib.asynccontextmanager
+    async def admitting(self, more_bytes: int = 0, *, sandboxes: int = 1) -> AsyncIterator[None]:
+        """Held while a sandbox is claimed, or the host puts something in one."""
         more_bytes += sandboxes * _NEW_SANDBOX_BYTES
-        wanted = self._margin + more_bytes
+
+        def wanted() -> int:
+            return self._margin + self._reserved + more_bytes
+
         # What was measured a moment ago will do for a little. Nothing is measured while there is no sandbox.
-        if self._room < wanted or more_bytes > self._margin or not self._accounts:
-            await self._make_room(wanted)
-        if self._room < wanted:
-            _log.info("Limit reached: total_memory leaves %d bytes", self._room)
-            raise CapacityError(
-                f"There is no memory for this: the sandboxes hold {size_text(self._used)} of the "
-                f"{size_text(self.size)} that they can have. Nothing ran. Close a session, or raise total_memory."
-            )
-        self._room -= more_bytes
+        if self._room < wanted() or more_bytes > self._margin or not self._accounts:
+            await self._make_room(wanted())
+        if self._room < wanted():
+            raise self._refusal()
+        self._reserved += more_bytes
+        try:
+            yield
+        finally:
+            self._reserved -= more_bytes
+            if more_bytes > sandboxes * _NEW_SANDBOX_BYTES:  # Until the next look has seen it.
+                self._room -= more_bytes
+                self._used += more_bytes
+
+    def _refusal(self) -> CapacityError:
+        _log.info("Limit reached: total_memory leaves %d bytes", self._room)
+        is_by_setting = self._total is not None and self.size >= self._total
+        limit = (
+            "total_memory gives them" if is_by_setting else "the machine or the host's cgroup leaves as total_memory"
+        )
+        return CapacityError(
+            f"There is no memory for this: the sandboxes hold {size_text(self._used)} of the {size_text(self.size)} "
+            f"that {limit}. Nothing ran. Try again later, or close a session."
+        )
 
     async def _make_room(self, wanted: int) -> None:
         async with self._making_room:
@@ -242,7 +248,3 @@ class MemoryBudget:
 
 def _is_within(cgroup: Path | None, enclosing: Path) -> bool:
     return cgroup is None or cgroup.is_relative_to(enclosing)
-
-
-async def _awaited(work: Awaitable[None]) -> None:
-    await work

@@ -71,7 +71,7 @@ def available_memory() -> int:
 def enclosing_limits() -> dict[Path, int]:
     """The cgroups above the host that hold it to less memory than the machine has."""
     limits: dict[Path, int] = {}
-    place = places_of("self").get("memory")
+    place = places_of("self").get("memory") if os.path.exists("/proc/self/cgroup") else None
     for folder in (place, *place.parents) if place else ():
         for name in ("memory.max", "memory.high") if is_v2() else ("memory.limit_in_bytes",):
             with contextlib.suppress(OSError, ValueError):  # It is out of sight, or has no limit.

@@ -14,6 +14,7 @@ _log = logging.getLogger(__name__)
 _READ_SIZE = 64 * KIB
 # A cell that has given up looks like one that has only finished sending. That one gets this long for each piece.
 _LINGER_SECONDS = 1
+_STALL_SECONDS = 60  # While the far end reads nothing, it cannot be seen whether the cell has given up.
 
 
 class Exchange:
@@ -58,7 +59,7 @@ class Exchange:
             while data:
                 far_writer = await asyncio.shield(self._far_writer)
                 far_writer.write(data)
-                await far_writer.drain()
+                await asyncio.wait_for(far_writer.drain(), _STALL_SECONDS)
                 data = await self._reader.read(_READ_SIZE)
             if self.has_connected and self._far_writer.result().can_write_eof():
                 self._far_writer.result().write_eof()

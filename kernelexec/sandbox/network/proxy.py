@@ -98,8 +98,10 @@ async def _dial(rules: Rules, host: str, port: int, request: bytes | None) -> St
 async def _through(upstream: Upstream, host: str, port: int, request: bytes | None) -> Streams:
     if request is None:
         return await upstream.tunnel(host, port)
-    reader, writer = await upstream.connect()
     method, _, rest = request.partition(b" ")
+    if method == b"TRACE":  # The answer would repeat the password.
+        raise _RefusedError("TRACE is not passed on")
+    reader, writer = await upstream.connect()
     rest_of_line, _, headers = rest.partition(b"\r\n")
     origin = authority(host, port).encode()
     writer.write(b"%b http://%b%b\r\n%b%b" % (method, origin, rest_of_line, upstream.authorization, headers))

@@ -28,7 +28,8 @@ class Upstream:
         url = proxies.get("https" if is_tunnel else "http") or proxies.get("all")
         if not url or urllib.request.proxy_bypass_environment(authority(host, port), proxies):  # type: ignore[attr-defined]
             return None
-        return cls(url if "://" in url else f"http://{url}")
+        url = url if "://" in url else f"http://{url}"
+        return cls(url) if url.partition(":")[0].lower() in _PORTS else None  # Such as SOCKS, which is not spoken.
 
     @property
     def authorization(self) -> bytes:
@@ -44,8 +45,8 @@ class Upstream:
             parts = urlsplit(self.url)
             port = parts.port or _PORTS[parts.scheme]
             return await asyncio.open_connection(parts.hostname, port, ssl=parts.scheme == "https")
-        except (ValueError, KeyError):
-            raise UpstreamError("the host's own proxy is not an http:// or https:// URL") from None
+        except ValueError:
+            raise UpstreamError("the host's own proxy has no proper URL") from None
         except OSError:
             raise UpstreamError("the host's own proxy does not answer") from None
 
