@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from kernelexec.api.history import History
 from kernelexec.api.keeping import parking
 from kernelexec.api.keeping.base import RecordedSession
+from kernelexec.api.keeping.idling import IdleClock
 from kernelexec.api.keeping.roster import Roster, ended
 from kernelexec.api.keeping.store import Place, Record
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
@@ -27,7 +28,6 @@ from kernelexec.snapshots.file import Writer, failing_as
 
 _log = logging.getLogger(__name__)
 _HANDOVER_MARGIN_SECONDS = 60  # On top of the longest cell that the other process could be running.
-_LONGEST_RETRY_SECONDS = 3600
 _INTERRUPT_POLL_SECONDS = 0.05
 
 
@@ -36,18 +36,13 @@ class KeptSession(RecordedSession):
 
     def __init__(self, roster: Roster, session_id: str, request: SandboxRequest) -> None:
         super().__init__(roster, session_id, request)
-        self.last_used = time.time()
+        self.clock = IdleClock(roster)
         self._live: BackendSession | None = None
         self._place = roster.store.place(session_id) if roster.store else None
         self._lock = asyncio.Lock()  # Held while it wakes, parks or ends.
-        self._users = 0
-        self._timer: asyncio.TimerHandle | None = None
         self._is_saved = False  # Its snapshot has all that it has done.
-        self._is_wanted = False  # By another process.
-        self._was_dropped = False
         self._was_cut_off = False  # Its last result may never have been read.
         self._has_new_variables = False  # Since it was revived.
-        self._failures = 0  # To park, since it was last used.
         self._lost: list[Lost] = []
         self._ending: str | None = None  # Completes "The session ...".
 
@@ -84,7 +79,7 @@ class KeptSession(RecordedSession):
     @contextlib.asynccontextmanager
     async def _using(self, *, changes: bool) -> AsyncIterator[BackendSession]:
         self._keeper.check_open()
-        self._users += 1
+        self.clock.begin_use()
         try:
             async with self._lock:
                 live = await self._awake()
@@ -98,9 +93,7 @@ class KeptSession(RecordedSession):
             advice = "Its next use brings it back from its last snapshot." if can_come_back else "Start a new session."
             raise ClosedError(f"{error} {advice}") from None
         finally:
-            self._users -= 1
-            self._failures = 0
-            self.last_used = time.time()
+            self.clock.end_use()
             self.watch_idleness()
 
     async def _has_snapshot(self) -> bool:
@@ -118,7 +111,7 @@ class KeptSession(RecordedSession):
         if self._live and not self._live.is_alive and await self._has_snapshot():
             await self._free_sandbox()
         # Someone who lacked them has only looked at it, so it can still be revived with them.
-        if self._live and self._has_new_variables and self._is_saved and self._users == 1:
+        if self._live and self._has_new_variables and self._is_saved and self.clock.users == 1:
             await self._free_sandbox()
         if self._live is None:
             # If the caller gives up, the next one finds it awake.
@@ -171,49 +164,39 @@ class KeptSession(RecordedSession):
         """Another process's."""
         if wish == "interrupt":
             await self.forward("interrupt")
-        elif not self._is_wanted:
-            self._is_wanted = True
+        elif not self.clock.is_wanted:
+            self.clock.is_wanted = True
             self.watch_idleness()
 
     def watch_idleness(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        seconds = self._keeper.settings.idle_seconds
-        if self._live and seconds and not self._users:
-            self._timer = asyncio.get_running_loop().call_later(self._seconds_to_wait(seconds), self._on_idle)
-
-    def _seconds_to_wait(self, idle_seconds: float) -> float:
-        is_urgent = self._place and (self._is_wanted or self._was_dropped or self._keeper.is_stopping)
-        if not self._failures:
-            return 0 if is_urgent else idle_seconds
-        first_pause = 1 if is_urgent else idle_seconds
-        return min(first_pause * 2.0 ** min(self._failures, 32), max(first_pause, _LONGEST_RETRY_SECONDS))
+        self.clock.stop()
+        if self._live:
+            self.clock.start(self._on_idle)
 
     def _on_idle(self) -> None:
         settings = self._keeper.settings
-        if self._users:
+        if self.clock.users:
             return
         if not self._place:
             self._keeper.tasks.start(self._end(f"expired after {settings.idle_seconds:g} idle seconds"))
-        elif self._failures and time.time() - self.last_used > settings.keep_for:
+        elif self.clock.failures and time.time() - self.clock.last_used > settings.keep_for:
             self._keeper.tasks.start(self._end(f"expired after {settings.keep_for:g} idle seconds"))
         else:
             self._keeper.tasks.start(self._park_if_idle())
 
     async def _park_if_idle(self) -> None:
-        last_used = self.last_used
+        last_used = self.clock.last_used
         async with self._keeper.parking_slots:
             await self._park_unless_used_since(last_used)
 
     async def _park_unless_used_since(self, last_used: float) -> None:
         async with self._lock:
-            if self._live is None or self._users or self.last_used != last_used:
+            if self._live is None or self.clock.users or self.clock.last_used != last_used:
                 return
             try:
                 await self._park()
             except KernelExecError as error:
-                self._failures += 1
+                self.clock.failures += 1
                 fate = "is lost, as it" if self._keeper.is_closed else "stays awake, as it"
                 self._tell(f"{fate} could not be parked: {parking.cause_of(error)}", logging.WARNING)
                 self.watch_idleness()
@@ -223,7 +206,7 @@ class KeptSession(RecordedSession):
         if self._live.is_alive and not self._is_saved:
             settings = self._keeper.settings.replace(self.request.changes)
             # Where the session would be lost or stuck otherwise, the limits give way to what a sandbox can hold.
-            is_forced = self._is_wanted or self._keeper.is_stopping
+            is_forced = self.clock.is_wanted or self._keeper.is_stopping
             limit = max(settings.max_snapshot_bytes, 2 * (settings.memory + settings.disk) if is_forced else 0)
             with span("session.park"):
                 store = self._keeper.store
@@ -231,38 +214,37 @@ class KeptSession(RecordedSession):
                     store, self._place, self._record(), self._save, limit, within_quota=not is_forced
                 )
             self._is_saved = True
-            if self._users:  # It is needed again, and still has what a snapshot cannot hold.
+            if self.clock.users:  # It is needed again, and still has what a snapshot cannot hold.
                 await self._mark_changed()
                 return
         await self._free_sandbox()
         with ignoring(OSError, _log, "noting a session's last use"):
-            await in_thread(self._place.set_last_use, self.last_used)
+            await in_thread(self._place.set_last_use, self.clock.last_used)
         self._place.unlock()
-        self._is_wanted = self._was_dropped = False
+        self.clock.is_wanted = self.clock.was_dropped = False
         self._tell("was parked")
 
     async def make_way(self) -> bool:
         """For other work's memory. Return whether it has been parked."""
-        if self._users or self._failures or self._lock.locked() or self._live is None:
+        if self.clock.users or self.clock.failures or self._lock.locked() or self._live is None:
             return False
         # It must not wait for the lock, whose holder may be waiting for memory.
         await seen_out(self._park_unless_busy())
         return self._live is None
 
     async def _park_unless_busy(self) -> None:
-        if not (self._users or self._lock.locked()):
-            await self._park_unless_used_since(self.last_used)
+        if not (self.clock.users or self._lock.locked()):
+            await self._park_unless_used_since(self.clock.last_used)
 
     async def park_for_good(self) -> None:
         """As the interpreter closes."""
-        self._was_cut_off = self._users > 0
-        while self._users:
+        self._was_cut_off = self.clock.users > 0
+        while self.clock.users:
             with ignoring(KernelExecError, _log, "interrupting a session that is to be parked"):
                 await self.forward("interrupt")
             await asyncio.sleep(_INTERRUPT_POLL_SECONDS)
         await self._park_if_idle()
-        if self._timer:
-            self._timer.cancel()
+        self.clock.stop()
         if self._place:
             self._place.unlock()
 
@@ -335,7 +317,7 @@ class KeptSession(RecordedSession):
         if self.is_named:
             return
         if self._place:  # It can still be listed.
-            self._was_dropped = True
+            self.clock.was_dropped = True
             self.watch_idleness()
         else:
             await self.close()

@@ -108,12 +108,12 @@ class LocalKeeper(Roster):
         found = {info.id: info for info in await in_thread(self.store.listing)} if self.store else {}
         for session in self.awake.values():
             size = found[session.id].size if session.id in found else 0
-            found[session.id] = SessionInfo(session.id, False, session.last_used, size)
+            found[session.id] = SessionInfo(session.id, False, session.clock.last_used, size)
             session.is_named = True
         return sorted(found.values(), key=lambda info: -info.last_used)
 
     async def _park_longest_idle(self) -> bool:
-        for session in sorted(self.awake.values(), key=lambda session: session.last_used):
+        for session in sorted(self.awake.values(), key=lambda session: session.clock.last_used):
             if await session.make_way():
                 return True
         return False
@@ -129,7 +129,7 @@ class LocalKeeper(Roster):
         assert self.store
         while True:
             held = set(self._held)
-            last_uses = {session.id: session.last_used for session in self.awake.values()}
+            last_uses = {session.id: session.clock.last_used for session in self.awake.values()}
             with ignoring(OSError, _log, "sweeping state_dir"):
                 for session_id in held - await in_thread(self.store.sweep, last_uses):
                     self._held.pop(session_id, None)
