@@ -131,6 +131,34 @@ def test_interrupt_stops_the_running_cell(session, language):
     assert session.run(GET[language], language=language).stdout == "42\n"
 
 
+@pytest.mark.alone
+@pytest.mark.semantics
+def test_an_interrupt_reaches_the_command_that_bash_was_starting(box):
+    # Bash looks for no trap between expanding a command's words and starting it, and this expansion takes a while.
+    slow_to_start = "printf -v wide '%15000s'; echo go; sleep 60 ${wide//[ ]/ }"
+    with box.session(language="bash") as session:
+        result = session.run(f"x=42; {slow_to_start}", on_output=lambda _: session.interrupt())
+        assert (result.exit_code, result.state_lost) == (130, False)
+        assert session.run("echo $x").stdout == "42\n"
+
+
+@pytest.mark.alone
+@pytest.mark.semantics
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "trap 'sleep 0.2 && echo tidy' INT; sh -c 'echo go; sleep 60'",
+        "python -c \"import os\ntry: print('go', flush=True); os.read(os.pipe()[0], 1)\n"
+        "finally: os.system('sleep 0.2 && echo tidy')\"",
+    ],
+    ids=["a trap", "a program"],
+)
+def test_what_cleans_up_in_a_bash_cell_is_interrupted_only_once(box, cell):
+    with box.session(language="bash") as session:
+        result = session.run(cell, on_output=lambda chunk: "go" in chunk and session.interrupt())
+        assert (result.stdout, result.state_lost) == ("go\ntidy\n", False)
+
+
 def test_reset_forgets_variables_and_keeps_files(session):
     session.run("x = 1; open('f', 'w').close(); import subprocess; subprocess.Popen(['sleep', '99'])")
     session.reset()

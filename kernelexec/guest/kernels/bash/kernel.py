@@ -24,6 +24,7 @@ from ..snapshots.worker import Attempt
 from ..standard_input import STDIN_FILE
 from ..streams import set_aside
 from . import patches, state
+from .interrupting import RECHECK_SECONDS, Interruption
 
 _HERE = Path(__file__).parent
 _PRELUDE = Path("/run/bash-prelude")
@@ -62,6 +63,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._prelude = f"{patches.helper_functions()}\n{(_HERE / 'prelude.sh').read_text()}"
         self._shell: subprocess.Popen[bytes] | None = None
         self._is_interruptible = False
+        self._interruption: Interruption | None = None
+        self._has_kernels_trap = False  # For interrupts. What a cell's own trap starts must be let finish.
         self._cell_path = Path()
         self._hidden_file: BinaryIO | None = None
         self.bashwrapper = self  # bash_kernel's completion calls its `run_command`.
@@ -89,8 +92,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         # The shell can tell its line only once the running command has ended, so both signals interrupt.
         if self._shell and self._is_interruptible:
             self._is_interruptible = False
-            with contextlib.suppress(ProcessLookupError):  # It has just ended.
-                os.killpg(self._shell.pid, signal.SIGINT)
+            self._interruption = Interruption(self._shell.pid)
 
     def add_tool(self, name: str, description: str) -> None:
         """As a program, so that xargs can call it, and as a function, or a builtin of that name would win."""
@@ -126,10 +128,12 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             self._spawn([str(cell.path), *cell.args])  # With nothing to keep, the cell simply is a script.
         else:
             self._tell_shell(_command_for(cell))
+            self._has_kernels_trap = True
         self._is_interruptible = True
         self.started()
         outcome = Outcome(self._wait())
         self._is_interruptible = False
+        self._interruption = None
         if outcome.exit_code:
             outcome.line = self._report_interrupted_line(cell)
         if not cell.is_last:
@@ -189,7 +193,11 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         assert self._shell
         unfinished = b""
         while self._shell.poll() is None:
-            readable, _, _ = select.select([self._reports, self._signals], [], [])
+            pause = RECHECK_SECONDS if self._interruption else None
+            readable, _, _ = select.select([self._reports, self._signals], [], [], pause)
+            if not readable:
+                self._repeat_interrupt()
+                continue
             if self._signals in readable:
                 os.read(self._signals, _READ_SIZE)
                 continue
@@ -199,10 +207,16 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
                     return int(line)
                 if line == b"opened":
                     self._hide_cell_file()
+                elif line == b"trapped":
+                    self._has_kernels_trap = False
                 else:
                     self._display(line.decode(errors="replace"))
                 os.write(self._answers, b"\n")
         return self._shell.returncode
+
+    def _repeat_interrupt(self) -> None:
+        if self._interruption and self._has_kernels_trap and not _INTERRUPTED_COMMAND.exists():
+            self._interruption.repeat_where_missed()
 
     def _hide_cell_file(self) -> None:
         with contextlib.suppress(OSError):  # A subshell has removed it, or the folder is read-only.

@@ -68,6 +68,10 @@ __kernel_keep_state() {
     trap() {
         builtin trap "$@" || return
         ((BASHPID == $$)) || return 0
+        if [[ $(builtin trap -p INT) != *__kernel_stopped* ]]; then
+            builtin echo trapped >&"$__kernel_reports"
+            builtin read -ru "$__kernel_answers" _
+        fi
         local __kernel_trap
         __kernel_trap=$(builtin trap -p EXIT)
         [[ $__kernel_trap == *__kernel_save* ]] && return
