@@ -9,13 +9,16 @@ import argparse
 import asyncio
 import contextlib
 import gc
-import os
 import random
 import sys
 import tempfile
 from collections import Counter
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # For its helpers.
 
 import psutil
+from support import role_of
 
 import kernelexec
 
@@ -51,19 +54,16 @@ SHORT_OF_MEMORY = "The memory that all sandboxes share ran out"
 MEMORY_NOISE = 8 * 2**20
 
 
-def mounts_of(process):
-    return os.readlink(f"/proc/{process.pid}/ns/mnt")
-
-
 def kill_a_template(rng):
-    """Only the template itself: the calls in flight are its children, and must not notice."""
-    with contextlib.suppress(psutil.Error, OSError, IndexError):
-        launchers = [child for outer in psutil.Process().children() for child in outer.children()]
-        templates = [
-            p for launcher in launchers for p in launcher.children() if "template import" in " ".join(p.cmdline())
-        ]
-        # The launcher also adopts the supervisors of a killed template. Those have joined their sandboxes.
-        rng.choice([p for p in templates if mounts_of(p) == mounts_of(p.parent())]).kill()
+    """Only the template itself: the calls in flight are its children, and must not notice. Return how many."""
+    templates = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):  # It has just ended.
+            templates += [process] if role_of(process) == "template" else []
+    with contextlib.suppress(psutil.Error, IndexError):
+        rng.choice(templates).kill()
+        return 1
+    return 0
 
 
 async def once_admitted(work, tally):
@@ -88,8 +88,7 @@ async def one_call(box, number, rng, tally):
     language, code, status, stdout = rng.choice(RARE if rng.random() < 0.01 else CELLS)
     fault = rng.random()
     if fault < 0.002:
-        kill_a_template(rng)
-        tally["templates killed"] += 1
+        tally["templates killed"] += kill_a_template(rng)
     options = {"language": language, "timeout": 2 if status == "timeout" else 60}
     call = once_admitted(lambda: box.run(code.replace("{n}", str(number)), **options), tally)
     try:

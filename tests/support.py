@@ -119,3 +119,24 @@ def web_server(handler, context=None):
             yield server.server_port
         finally:
             server.shutdown()
+
+
+def pid_in_namespace(process):
+    """Its pid as it sees it, and how many pid namespaces it is in."""
+    pids = re.findall(r"NSpid:(.*)", Path(f"/proc/{process.pid}/status").read_text())[0].split()
+    return int(pids[-1]), len(pids)
+
+
+def role_of(process):
+    """Of a process beneath a bubblewrap runtime: "launcher", "template", "pid 1", "kernel", or None for any other."""
+    pid, depth = pid_in_namespace(process)
+    depth -= pid_in_namespace(psutil.Process())[1]
+    command = " ".join(process.cmdline())
+    if depth == 3:
+        return "pid 1" if pid == 1 else "kernel" if "template import" in command else None
+    if depth == 2 and pid == 1:
+        return "launcher"
+    if depth == 2 and "template import" in command:  # A supervisor is a template's fork, perhaps an orphaned one.
+        mounts = {os.readlink(f"/proc/{each.pid}/ns/mnt") for each in (process, process.parent())}
+        return "template" if role_of(process.parent()) == "launcher" and len(mounts) == 1 else None
+    return None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, engine_is_there, eventually, processes_with
+from support import ROOT, engine_is_there, eventually, processes_with, role_of
 
 import kernelexec
 from kernelexec.config import load_settings
@@ -86,18 +86,33 @@ def own_box(**settings):
     assert set(psutil.Process().children()) <= others
 
 
-@pytest.mark.parametrize(
-    "victim",
-    ["launcher import", "template import", "--norc", ""],
-    ids=["launcher", "templates and spares", "pid 1", "all"],
-)
-def test_the_next_call_works_after_parts_are_killed(victim):
+def kill_each(processes, *roles):
+    """Return how many had one of the roles. With none given, all are killed."""
+    victims = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+            victims += [process] if not roles or role_of(process) in roles else []
+    for process in victims:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    return len(victims)
+
+
+@pytest.mark.parametrize("roles", [["launcher"], ["template"], ["template", "kernel"], ["pid 1"], []], ids=str)
+def test_the_next_call_works_after_parts_are_killed(roles):
     with own_box() as (box, processes):
-        for process in processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if victim in " ".join(process.cmdline()):
-                    process.kill()
+        assert kill_each(processes(), *roles)
         assert [box.run("print(1)").stdout for _ in range(4)] == ["1\n"] * 4
+
+
+def test_a_session_outlives_its_template():
+    with own_box() as (box, processes), box.session(language="bash") as session:
+        session.run("x=42")
+        assert kill_each(processes(), "template")
+        stopped = session.run("echo go; sleep 60", on_output=lambda text: text == "go\n" and session.interrupt())
+        assert (stopped.exit_code, session.run("echo $x").stdout) == (130, "42\n")
+        assert session.run("kill -9 $PPID; sleep 60").status == "crashed"
+        assert session.run("echo new").stdout == "new\n"
 
 
 def test_a_running_cell_whose_sandbox_is_killed_is_a_crash_and_is_not_run_again():

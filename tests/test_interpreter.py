@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import eventually, processes_with
+from support import eventually, processes_with, role_of
 
 import kernelexec
 
@@ -132,15 +132,8 @@ def test_an_idle_spare_holds_at_most_25_mb():
     with kernelexec.Interpreter(spares=1) as box:
         box.warm("import pandas")
         tree = [child for top in set(psutil.Process().children()) - before for child in top.children(recursive=True)]
-        spare = [
-            process
-            for process in tree
-            if (process.status() != "zombie" and process.cwd() == "/work")
-            or "/proc/1" in process.cmdline()
-            or "--norc" in process.cmdline()
-        ]
-        spare += [process.parent() for process in spare if process.cwd() == "/work"]
-        assert len(set(spare)) >= 4
+        spare = [process for process in tree if role_of(process) in ("pid 1", "kernel")]
+        assert len(spare) == 2
         assert sum(process.memory_full_info().uss for process in set(spare)) < 25e6
 
 

@@ -18,3 +18,7 @@ def size_text(size: float) -> str:
 def machine_cpus() -> int:
     """The CPUs that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def bytes_in_use(disk: os.statvfs_result) -> int:
+    return (disk.f_blocks - disk.f_bfree) * disk.f_frsize

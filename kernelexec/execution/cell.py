@@ -18,6 +18,7 @@ from kernelexec.execution.outcome import Outcome
 from kernelexec.execution.source import Source
 from kernelexec.execution.transcript import Transcript
 from kernelexec.result import ToolCall
+from kernelexec.sandbox.protocol import KILLED
 
 # How long an interrupted cell has to stop. A call's is what is left of 250 ms after the kill itself.
 _SESSION_GRACE_SECONDS = 1.13
@@ -107,15 +108,15 @@ async def _interrupt(run: Run, kernel: Kernel, reply: Reply, *, was_requested: b
     run.transcript.end_backpressure()
     end = time.monotonic() + cell.grace_seconds
 
-    position = kernel.ask_position()
+    position = kernel.process.ask_position()
     await _first_of(position, reply, seconds=_POSITION_SECONDS)
     while not (kernel.has_begun or reply.done()) and time.monotonic() < end:  # A signal would be lost until then.
         await asyncio.sleep(_START_POLL_SECONDS)
     if not reply.done():
-        kernel.interrupt()
+        kernel.process.interrupt()
         await _first_of(reply, seconds=(end - time.monotonic()) / 2)
     if not reply.done():
-        kernel.warn_of_kill()
+        kernel.process.warn_of_kill()
         await _first_of(reply, seconds=end - time.monotonic())
 
     run.is_still_running = not reply.done()
@@ -129,7 +130,7 @@ def _own_outcome(reply: dict[str, Any] | None, kernel: Kernel, cell: Cell) -> Ou
     if kernel.broke_protocol:
         return outcome.crash("The kernel sent a malformed message, and was killed.")
     if reply is None:
-        return outcome.from_exit_code(outcome.KILLED if kernel.exit_code is None else kernel.exit_code)
+        return outcome.from_exit_code(KILLED if kernel.exit_code is None else kernel.exit_code)
     return outcome.from_reply(reply, cell.settings.language)
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import os
-import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +12,13 @@ from kernelexec.common.sizes import KIB
 from kernelexec.common.telemetry import error_name, ignoring
 from kernelexec.execution import messages, zmtp
 from kernelexec.execution.ordering import STDERR, STDOUT, Sequencer
-from kernelexec.execution.outcome import KILLED
 from kernelexec.execution.transcript import Transcript
-from kernelexec.sandbox.protocol import KernelEnds
+from kernelexec.sandbox.descriptors import try_send
+from kernelexec.sandbox.protocol import KILLED, KernelEnds
 
 Reply = asyncio.Future[dict[str, Any] | None]  # None if the kernel ended instead.
 _log = logging.getLogger(__name__)
 _CONFIRMATION = zmtp.encode([b""])
-# Commands to the kernel's supervisor.
-_INTERRUPT, _REPORT_POSITION = b"i", b"p"
 _READ_SIZE = 64 * KIB
 _LAST_READS = 16  # Of each connection, as the kernel is closed. A child could go on writing for ever.
 # After so many small reads, the host lets a chatty cell's lines gather. Waking for each would cost more.
@@ -39,17 +35,16 @@ class Kernel:
         self.broke_protocol = False
         self.has_state = False  # It has been sent a cell.
         self.connected = asyncio.Event()  # Also set once it has ended.
+        self.process = ends.process
         self._ends = ends
         self._loop = asyncio.get_running_loop()
         self._is_closed = False
         self._order = Sequencer(token)
         self._reply: Reply = self._loop.create_future()
         self._reply_kind = ""
-        self._position: asyncio.Future[str] = self._loop.create_future()
         self._sending: asyncio.Task[None] | None = None
         self._cells_begun_before = 0
         self._small_reads = 0
-        self._unfinished_report = b""
         self._shell_decoder = zmtp.Decoder()
         self._iopub_decoder = zmtp.Decoder()
         self._open_streams = {ends.stdout.fileno(), ends.stderr.fileno()}
@@ -58,12 +53,12 @@ class Kernel:
             ends.stderr.fileno(): lambda data: self._order.add_bytes(STDERR, data),
             ends.iopub.fileno(): self._on_iopub,
             ends.shell.fileno(): self._on_shell,
-            ends.control.fileno(): self._on_report,
         }
         for descriptor in self._readers:
             self._watch(descriptor)
+        self.process.watch(self._on_exit, self._on_malformed_data)
         for channel in (ends.shell, ends.iopub):
-            _try_send(channel, zmtp.HANDSHAKE)
+            try_send(channel, zmtp.HANDSHAKE)
 
     @property
     def has_begun(self) -> bool:
@@ -82,7 +77,7 @@ class Kernel:
             self._reply.set_result(None)
             return self._reply
         frames = messages.request(kind, content or {}, metadata or {})
-        unsent = _try_send(self._ends.shell, zmtp.encode(frames))
+        unsent = try_send(self._ends.shell, zmtp.encode(frames))
         if unsent:
             self._sending = asyncio.create_task(self._send_rest(unsent))
         return self._reply
@@ -104,19 +99,6 @@ class Kernel:
         with ignoring(OSError, _log, "sending a request to a kernel"):
             await self._loop.sock_sendall(self._ends.shell, data)
 
-    def interrupt(self) -> None:
-        _try_send(self._ends.control, _INTERRUPT)
-
-    def ask_position(self) -> asyncio.Future[str]:
-        """The running stack, innermost frame first, as lines of `File "path", line N`."""
-        self._position = self._loop.create_future()
-        _try_send(self._ends.control, _REPORT_POSITION)
-        return self._position
-
-    def warn_of_kill(self) -> None:
-        """A kernel that is asked for its position a second time writes out what it can."""
-        _try_send(self._ends.control, _REPORT_POSITION)
-
     def _watch(self, descriptor: int) -> None:
         if descriptor in self._readers:
             self._loop.add_reader(descriptor, self._on_readable, descriptor)
@@ -131,7 +113,7 @@ class Kernel:
         self._open_streams.discard(descriptor)
 
     def _on_readable(self, descriptor: int) -> None:
-        if descriptor != self._ends.control.fileno() and self.sink.is_full:
+        if self.sink.is_full:
             self._pause(descriptor, _BACKPRESSURE_SECONDS)
             return
         size = self._read(descriptor)
@@ -157,9 +139,7 @@ class Kernel:
 
     def _on_hang_up(self, descriptor: int) -> None:
         self._forget(descriptor)
-        if descriptor == self._ends.control.fileno():
-            self._on_exit(KILLED)
-        elif self.exit_code is not None and not self._open_streams:
+        if self.exit_code is not None and not self._open_streams:
             self._loop.call_soon(self.close)
 
     def _on_shell(self, data: bytes) -> None:
@@ -169,7 +149,7 @@ class Kernel:
 
     def _on_iopub(self, data: bytes) -> None:
         for _ in range(self._take_messages(self._iopub_decoder, data)):
-            _try_send(self._ends.iopub, _CONFIRMATION)
+            try_send(self._ends.iopub, _CONFIRMATION)
 
     def _take_messages(self, decoder: zmtp.Decoder, data: bytes) -> int:
         """Return how many were completed."""
@@ -186,24 +166,12 @@ class Kernel:
             self._on_malformed_data()
         return count
 
-    def _on_report(self, data: bytes) -> None:
-        """The supervisor's lines of JSON."""
-        *lines, self._unfinished_report = (self._unfinished_report[-_READ_SIZE:] + data).split(b"\n")
-        try:
-            for report in map(json.loads, lines):
-                if "exit" in report:
-                    self._on_exit(int(report["exit"]))
-                elif not self._position.done():
-                    self._position.set_result(str(report["position"]))
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-            self._on_malformed_data()
-
     def _on_malformed_data(self) -> None:
         _log.info("A kernel sent malformed data, and is dropped")
         self.broke_protocol = True
         for channel in (self._ends.shell, self._ends.iopub):
             self._forget(channel.fileno())
-        self._on_exit(KILLED)  # Which is what the supervisor does once the host hangs up.
+        self._on_exit(KILLED)  # As it is, once this is closed.
 
     def _on_exit(self, code: int) -> None:
         if self.exit_code is None:
@@ -238,15 +206,3 @@ class Kernel:
         self._ends.close()
         if not self._reply.done():
             self._reply.set_result(None)
-
-
-def _try_send(channel: socket.socket, data: bytes) -> bytes:
-    """Return what there was no room for. A kernel that has gone is noticed by reading."""
-    try:
-        sent = channel.send(data, socket.MSG_NOSIGNAL)
-    except BlockingIOError:
-        return data
-    except OSError as error:
-        _log.debug("A kernel could not be written to: %s", error_name(error))
-        return b""
-    return data[sent:]

@@ -12,8 +12,7 @@ from kernelexec.common.sizes import size_text
 from kernelexec.config import Settings
 from kernelexec.result import ErrorInfo, Status
 
-KILLED = -signal.SIGKILL  # Exit codes are negative for a signal until they are reported.
-# The codes that a shell and `timeout` would give.
+# The codes that a shell and `timeout` would give. Until then, a signal is a negative code.
 _SIGNAL_BASE = 128
 _TIMED_OUT = 124
 # The limits that a kernel measures for itself. The host counts kills for memory.

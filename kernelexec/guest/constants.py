@@ -1,9 +1,15 @@
-"""What the processes of a sandbox agree on."""
-
-import signal
+"""What the host and the processes of a sandbox agree on."""
 
 WORKSPACE = "/work"
 PACKAGES = "/opt/packages/python"
 R_PACKAGES = "/opt/packages/r"
 GUEST_FOLDER = "/opt/kernelexec"  # On `sys.path` only so that this package can be imported.
-REPORT_POSITION = signal.SIGRTMIN + 7  # On this signal, a kernel writes the running line to its position file.
+REPORT_POSITION = 41  # SIGRTMIN + 7. On this signal, a kernel writes the running line to its position file.
+
+# In the outer sandbox: the root that all sandboxes start from, and where each mounts its own disk.
+SANDBOX_ROOT, SCRATCH = "/var/root", "/var/scratch"
+# The host's commands about a kernel, to its supervisor or to pid 1.
+INTERRUPT, ASK_POSITION, KILL_KERNEL = b"i", b"p", b"x"
+KILL_ALL = b"k"
+# Between the host and a template. A kernel with a supervisor needs no number, as the template does not report its end.
+TEMPLATE_IS_READY, SUPERVISED = b"ready", b"-"

@@ -1,8 +1,8 @@
 """A sandbox's regular files, which a cell may have surrounded with traps.
 
 Every step opens one name without following links, and only regular files are ever read. Under
-bubblewrap the host runs this over a descriptor, and in a container pid 1 does. So it is the one file
-of guest/ that the host imports, and it uses the standard library alone.
+bubblewrap the host runs this over a descriptor, and in a container pid 1 does. So it uses the
+standard library alone.
 """
 
 from __future__ import annotations

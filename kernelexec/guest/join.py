@@ -8,7 +8,7 @@ from . import linux, seccomp
 
 
 def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
-    """Join every namespace of the sandbox. Only this process's children are in its pid namespace.
+    """Join every namespace of the sandbox. Of a supervisor, only the children are in its pid namespace.
 
     So all of this is over before a hostile process in the sandbox has anything to look at.
     """
@@ -28,8 +28,7 @@ def enter(pidfd: int, cgroups: list[int], request: dict[str, Any]) -> None:
 
 def be_first_oom_victim() -> None:
     """If memory runs out, cells go before pid 1, and before the host's own programs."""
-    with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-        file.write(b"1000")
+    linux.write_setting("/proc/self/oom_score_adj", b"1000")
 
 
 def limit_kernel(request: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A kernel's parent. It passes on the host's signals, and reports how the kernel ended."""
+"""Starts a kernel. Where it has a supervisor, that passes on the host's signals, and reports how the kernel ended."""
 
 import contextlib
 import json
@@ -6,18 +6,14 @@ import os
 import select
 import signal
 import socket
-import time
 import traceback
 from typing import Any, NoReturn, Protocol
 
 from . import join, linux, wire
-from .constants import PACKAGES, REPORT_POSITION, WORKSPACE
+from .constants import ASK_POSITION, INTERRUPT, PACKAGES, REPORT_POSITION, WORKSPACE
+from .position import read_position
 
-# The host's commands.
-_INTERRUPT, _REPORT_POSITION = b"i", b"p"
 _READ_SIZE = 64
-_LONGEST_POSITION = 1 << 14
-_POSITION_LOOKS, _POSITION_PAUSE_SECONDS = 22, 0.005
 
 
 class LoadedKernel(Protocol):
@@ -28,14 +24,31 @@ class LoadedKernel(Protocol):
     def serve(self, request: dict[str, Any]) -> NoReturn: ...
 
 
+def start_unsupervised(
+    control: socket.socket, stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel
+) -> None:
+    """This process becomes the kernel. The host is given what it needs to do a supervisor's work."""
+    position = _nameless_file(f"/run/{request['token']}")
+    pidfd = linux.pidfd_open(os.getpid())
+    shell, iopub = _connect(control, position, pidfd)
+    os.close(pidfd)
+    control.close()
+    _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position]}, kernel)
+
+
+def _connect(control: socket.socket, *also_for_host: int) -> tuple[int, int]:
+    shell, shell_for_host = _listener_and_connection()
+    iopub, iopub_for_host = _listener_and_connection()
+    wire.send(control, {}, [shell_for_host, iopub_for_host, *also_for_host])
+    os.close(shell_for_host)
+    os.close(iopub_for_host)
+    return shell, iopub
+
+
 def supervise(
     control: socket.socket, stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel | None
 ) -> None:
-    shell, shell_for_host = _listener_and_connection()
-    iopub, iopub_for_host = _listener_and_connection()
-    wire.send(control, {}, [shell_for_host, iopub_for_host])
-    os.close(shell_for_host)
-    os.close(iopub_for_host)
+    shell, iopub = _connect(control)
     position = _nameless_file(f"/run/{request['token']}")
     pid = os.fork()
     if pid == 0:
@@ -61,10 +74,10 @@ def _serve_host(control: socket.socket, pid: int, position: int) -> None:
         if not commands:  # The host has hung up.
             os.kill(pid, signal.SIGKILL)
             return
-        if _REPORT_POSITION in commands:
+        if ASK_POSITION in commands:
             os.kill(pid, REPORT_POSITION)
-            wire.send(control, {"position": _read_position(position)})
-        if _INTERRUPT in commands:
+            wire.send(control, {"position": read_position(position)})
+        if INTERRUPT in commands:
             os.killpg(pid, signal.SIGINT)
 
 
@@ -83,18 +96,6 @@ def _nameless_file(path: str) -> int:
     descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | os.O_APPEND)
     os.unlink(path)
     return descriptor
-
-
-def _read_position(position: int) -> str:
-    """Once the kernel has written something, and has stopped adding to it."""
-    text = b""
-    for _ in range(_POSITION_LOOKS):
-        time.sleep(_POSITION_PAUSE_SECONDS)
-        earlier = text
-        text = os.pread(position, _LONGEST_POSITION, 0)
-        if text and text == earlier:
-            break
-    return text.decode(errors="replace")
 
 
 def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel | None) -> NoReturn:

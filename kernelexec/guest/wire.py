@@ -1,48 +1,49 @@
 """JSON messages, with descriptors, on the control sockets that lead to the host."""
 
+import contextlib
 import json
 import os
 import socket
-import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-Handler = Callable[[Any, socket.socket, list[int]], None]
-_LONGEST_MESSAGE, _MOST_DESCRIPTORS = 1 << 18, 16
+_LONGEST_MESSAGE = 1 << 18
+_DESCRIPTORS_SPACE = socket.CMSG_SPACE(16 * struct.calcsize("i"))
+_CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 _BACKLOG = 512
 
 
 def send(channel: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
-    socket.send_fds(channel, [json.dumps(message).encode() + b"\n"], descriptors)
+    data = json.dumps(message).encode() if message else b"{}"  # The usual answer, and a fork is spared the encoder.
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(descriptors)}i", *descriptors))]
+    channel.sendmsg([data + b"\n"], rights if descriptors else [])
+
+
+def receive_bytes(channel: socket.socket, longest: int = 64) -> tuple[bytes, list[int]]:
+    data, rights, _, _ = channel.recvmsg(longest, _DESCRIPTORS_SPACE, _CLOSE_ON_EXEC)
+    return data, memoryview(rights[0][2]).cast("i").tolist() if rights else []
 
 
 def receive(channel: socket.socket) -> tuple[Any, list[int]]:
     """The next message, or None once the host has gone."""
-    data, descriptors, _, _ = socket.recv_fds(channel, _LONGEST_MESSAGE, _MOST_DESCRIPTORS)
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    return json.loads(data) if data else None, descriptors
+    data, descriptors = receive_bytes(channel, _LONGEST_MESSAGE)
+    return json.loads(data.decode()) if data else None, descriptors
 
 
-def serve_in_forks(channel: socket.socket, handle: Handler) -> None:
-    """Give each request a process of its own. Its first descriptor is the socket to answer on."""
-    while True:
-        request, descriptors = receive(channel)
-        if request is None:
-            return
-        if os.fork() == 0:
-            channel.close()
-            _handle_and_exit(handle, request, descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+def report(descriptor: int, error: Exception) -> None:
+    with contextlib.suppress(OSError):  # The host has given up.
+        os.write(descriptor, json.dumps({"error": f"{type(error).__name__}: {error}"}).encode() + b"\n")
 
 
-def _handle_and_exit(handle: Handler, request: Any, descriptors: list[int]) -> NoReturn:
-    reply = socket.socket(fileno=descriptors[0])
+@contextlib.contextmanager
+def answering(descriptor: int) -> Iterator[socket.socket]:
+    """In a fork, which ends with the block. The host is told of any error."""
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, descriptor)
     try:
-        handle(request, reply, descriptors[1:])
+        yield channel
     except Exception as error:
-        send(reply, {"error": "".join(traceback.format_exception_only(error)).strip()})
+        report(channel.fileno(), error)
     finally:
         os._exit(0)
 

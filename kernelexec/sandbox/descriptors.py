@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import io
 import json
+import logging
 import os
 import select
 import socket
@@ -12,10 +13,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from kernelexec.common.telemetry import error_name
 from kernelexec.errors import SandboxError
 
 _FULL_SOCKET_SECONDS = 0.002
-_LONGEST_ANSWER, _MOST_DESCRIPTORS = 1 << 16, 4
+_log = logging.getLogger(__name__)
+_LONGEST_ANSWER = 1 << 16
+_DESCRIPTORS_SPACE = 64
+_CLOSE_ON_EXEC, _NO_SIGNAL = 0x40000000, 0x4000  # Linux's. A driver of a cluster imports this on any system.
 _End = TypeVar("_End", socket.socket, io.FileIO)
 _ends: weakref.WeakSet[socket.socket | io.FileIO] = weakref.WeakSet()
 
@@ -44,6 +49,10 @@ def socket_pair(kind: int = socket.SOCK_SEQPACKET) -> tuple[socket.socket, socke
     return own(ours), theirs
 
 
+def stream_socket(descriptor: int) -> socket.socket:
+    return own(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor))
+
+
 def file_of(descriptor: int) -> io.FileIO:
     return own(io.FileIO(descriptor))
 
@@ -64,11 +73,16 @@ def has_hung_up(channel: socket.socket) -> bool:
     return bool(poller.poll(0))
 
 
-def has_data(channel: socket.socket) -> bool:
+def try_send(channel: socket.socket, data: bytes) -> bytes:
+    """Return what there was no room for. A peer that has gone is noticed by reading."""
     try:
-        return bool(channel.recv(1, socket.MSG_PEEK))
-    except OSError:  # None has come, or it is closed.
-        return False
+        sent = channel.send(data, _NO_SIGNAL)
+    except BlockingIOError:
+        return data
+    except OSError as error:
+        _log.debug("A sandbox could not be written to: %s", error_name(error))
+        return b""
+    return data[sent:]
 
 
 async def readable(end: socket.socket | io.FileIO) -> None:
@@ -82,8 +96,8 @@ async def readable(end: socket.socket | io.FileIO) -> None:
         loop.remove_reader(descriptor)
 
 
-async def send(channel: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
-    data = json.dumps(message, ensure_ascii=False).encode() + b"\n"
+async def send(channel: socket.socket, message: dict[str, Any] | bytes, descriptors: Sequence[int] = ()) -> None:
+    data = message if isinstance(message, bytes) else json.dumps(message, ensure_ascii=False).encode()
     while True:
         try:
             socket.send_fds(channel, [data], descriptors)
@@ -95,9 +109,8 @@ async def send(channel: socket.socket, message: dict[str, Any], descriptors: Seq
 async def receive(channel: socket.socket) -> list[int]:
     """The descriptors that answer a request. No user code has had a hand in this answer."""
     await readable(channel)
-    data, descriptors, _, _ = socket.recv_fds(channel, _LONGEST_ANSWER, _MOST_DESCRIPTORS)
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
+    data, rights, _, _ = channel.recvmsg(_LONGEST_ANSWER, _DESCRIPTORS_SPACE, _CLOSE_ON_EXEC)
+    descriptors = memoryview(rights[0][2]).cast("i").tolist() if rights else []
     if not data:
         raise ConnectionResetError("the sandbox closed its connection")
     reason = json.loads(data).get("error")

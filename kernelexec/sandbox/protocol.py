@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import io
 import socket
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from kernelexec.config import Settings
 from kernelexec.guest.file_tree import Stamp as Stamp
+
+KILLED = -9  # The exit code of a process that was killed, or whose end is not known.
 
 
 class Limits(NamedTuple):
@@ -34,18 +37,36 @@ class Template(NamedTuple):
     is_warmed_up: bool = True  # It has done what is slow only the first time, such as showing a value.
 
 
+class KernelProcess(Protocol):
+    """A kernel's process, as the host signals it and learns of its end."""
+
+    def watch(self, on_exit: Callable[[int], None], on_malformed_data: Callable[[], None]) -> None:
+        """The exit code is negative for a signal."""
+
+    def interrupt(self) -> None: ...
+
+    def ask_position(self) -> asyncio.Future[str]:
+        """The running stack, innermost frame first, as lines of `File "path", line N`."""
+
+    def warn_of_kill(self) -> None:
+        """A kernel that is asked for its position a second time writes out what it can."""
+
+    def close(self) -> None:
+        """Kill it, if it has not ended."""
+
+
 @dataclass
 class KernelEnds:
-    """The host's ends of a kernel's five connections. None of them blocks."""
+    """The host's ends of a kernel's connections. None of them blocks."""
 
-    control: socket.socket
+    process: KernelProcess
     shell: socket.socket
     iopub: socket.socket
     stdout: socket.socket | io.FileIO
     stderr: socket.socket | io.FileIO
 
     def close(self) -> None:
-        for end in (self.control, self.shell, self.iopub, self.stdout, self.stderr):
+        for end in (self.process, self.shell, self.iopub, self.stdout, self.stderr):
             end.close()
 
 

@@ -1,11 +1,20 @@
-"""What a sandbox can see, as data: the arguments of bubblewrap."""
+"""What a sandbox can see, as data: the arguments of bubblewrap, and the mounts that each sandbox adds."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelexec.images.program import GUEST_TARGET, LINKS, PACKAGES, SANDBOX_USER, TRUSTED_ROOT, Program
+from kernelexec.guest.constants import SANDBOX_ROOT, SCRATCH
+from kernelexec.images.program import (
+    LINKS,
+    PACKAGES,
+    PYTHON_PACKAGES,
+    R_PACKAGES,
+    SANDBOX_USER,
+    TRUSTED_ROOT,
+    Program,
+)
 from kernelexec.sandbox import apparmor
 
 _NAMESPACES = [
@@ -14,14 +23,19 @@ _NAMESPACES = [
     "--cap-drop", "ALL", "--new-session", "--proc", "/proc", "--dev", "/dev",
     *(word for link, target in LINKS.items() for word in ("--symlink", target, link)),
 ]  # fmt: skip
-# Pid 1 answers once it is up, kills the rest at each line from the host, and ends the sandbox when the
-# host hangs up. As a shell, it also reaps orphans. A kill takes time, so it is repeated until it finds no
-# process, for up to two seconds. The host sends nothing meanwhile, so the inner `read` only sleeps.
-_KILL_ALL = "for ((n = 0; n < 2000; n++)); do kill -9 -1 2>/dev/null || break; read -rt 0.001 _; done"
-_INIT = f"trap '' HUP INT QUIT TERM; echo; while read -r _; do {_KILL_ALL}; echo; done"
-# The folders of a sandbox's own tmpfs, which guest/launcher.py makes, by where they are shown.
-_SCRATCH = {"/work": "work", "/tmp": "tmp", "/home/user": "home/user", "/dev/shm": "shm", "/run": "run"}
-_WORKDIR = "/var/work"  # In the outer sandbox.
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_SANDBOX_LINKS = {
+    **LINKS,
+    "/var/tmp": "../tmp",
+    "/dev/ptmx": "pts/ptmx",
+    "/dev/fd": "/proc/self/fd",
+    **{f"/dev/{name}": f"/proc/self/fd/{number}" for number, name in enumerate(("stdin", "stdout", "stderr"))},
+}
+# The folders of a sandbox's own tmpfs, which guest/sandbox_init.py makes, by where they are shown.
+_SCRATCH = {"/work": "work", "/tmp": "tmp", "/home/user": "home/user", "/dev/shm": "shm"}
+_MOUNT_POINTS = (*_SCRATCH, "/run", "/proc", "/dev/pts", PYTHON_PACKAGES, R_PACKAGES)
+# In the outer sandbox.
+_ALL_PACKAGES, _WORKDIR, _READ_ONLY_WORKDIR = "/var/packages", "/var/work", "/var/work-read-only"
 
 
 def bwrap(root: Path) -> list[str]:
@@ -39,42 +53,43 @@ def _each(option: str, sources_by_target: Mapping[str, object]) -> list[str]:
     return [word for target, source in sources_by_target.items() for word in (option, str(source), target)]
 
 
-def outer(shown: Mapping[str, Path], workdir: Path | None) -> list[str]:
-    """Holds the launcher and the templates, which never run users' code."""
+def outer(image: Mapping[str, Path], packages: Path, mounts: Mapping[str, Path], workdir: Path | None) -> list[str]:
+    """Holds the launcher and the templates, which never run users' code. `image` has the image's own folders."""
     return [
         *_NAMESPACES, "--unshare-net", "--as-pid-1",
-        *_each("--ro-bind", shown),
-        *_each("--bind", {_WORKDIR: workdir} if workdir else {}),
+        *_each("--ro-bind", {**image, _ALL_PACKAGES: packages}),
+        *(["--bind", str(workdir), _WORKDIR, "--ro-bind", str(workdir), _READ_ONLY_WORKDIR] if workdir else []),
         "--tmpfs", "/tmp", "--tmpfs", "/home/user",
-        "--dir", "/var/scratch", "--dir", "/var/empty", "--dir", PACKAGES,
+        "--dir", SCRATCH, "--dir", "/var/empty", "--dir", PACKAGES,
+        *_sandbox_root({**image, **mounts}),
         "--remount-ro", "/", "--chdir", "/",
     ]  # fmt: skip
 
 
-def inner(mounts: Mapping[str, Path], packages: Mapping[str, Path], in_workdir: Mapping[str, bool] | None) -> list[str]:
-    """One call's or session's sandbox. Its sources are paths of the outer one.
+def _sandbox_root(shown: Mapping[str, Path]) -> list[str]:
+    """All that every sandbox has in common. None of it can be written."""
+    return [
+        "--tmpfs", SANDBOX_ROOT,
+        *_each("--symlink", {SANDBOX_ROOT + link: target for link, target in _SANDBOX_LINKS.items()}),
+        *(word for folder in _MOUNT_POINTS for word in ("--dir", SANDBOX_ROOT + folder)),
+        *_each("--dev-bind", {f"{SANDBOX_ROOT}/dev/{name}": f"/dev/{name}" for name in _DEVICES}),
+        *_each("--ro-bind", {SANDBOX_ROOT + target: source for target, source in shown.items()}),
+        "--remount-ro", SANDBOX_ROOT,
+    ]  # fmt: skip
+
+
+def own_binds(packages: Mapping[str, str], in_workdir: Mapping[str, bool] | None) -> dict[str, str]:
+    """What one sandbox adds to that root, in order: paths of the outer sandbox, by where they are shown.
 
     `packages` are relative to the image's folder for them. With a workdir, `in_workdir` has its inner mounts.
     """
-    writable = {target: f"/var/scratch/{name}" for target, name in _SCRATCH.items()}
+    binds = {target: f"{_ALL_PACKAGES}/{source}" for target, source in packages.items()}
+    binds |= {target: f"{SCRATCH}/{name}" for target, name in _SCRATCH.items()}
     if in_workdir is not None:
-        writable["/work"] = _WORKDIR
-    return [
-        *_NAMESPACES, "--unshare-net", "--as-pid-1", "--disable-userns",
-        *_each("--ro-bind", {path: path for path in ("/usr", "/etc", GUEST_TARGET, *mounts)}),
-        *_each("--ro-bind", {target: f"/var/packages/{source}" for target, source in packages.items()}),
-        *_each("--bind", writable),
-        *(
-            word
-            for name, is_writable in (in_workdir or {}).items()
-            for word in ("--bind" if is_writable else "--ro-bind", f"{_WORKDIR}/{name}", f"/work/{name}")
-        ),
-        "--symlink", "../tmp", "/var/tmp",
-        "--ro-bind", "/var/empty", "/proc/1",  # Or a cell could write to the memory of pid 1.
-        "--setenv", "LD_LIBRARY_PATH", "/usr/lib",  # Its loader would have used /proc/1 to find that.
-        "--remount-ro", "/dev", "--remount-ro", "/",
-        "/usr/bin/bash", "--norc", "-c", _INIT,
-    ]  # fmt: skip
+        binds["/work"] = _WORKDIR
+        for name, is_writable in in_workdir.items():
+            binds[f"/work/{name}"] = f"{_WORKDIR if is_writable else _READ_ONLY_WORKDIR}/{name}"
+    return binds
 
 
 def one_off(program: Program) -> list[str]:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from kernelexec.common.sizes import KIB
+from kernelexec.common.sizes import KIB, bytes_in_use
 from kernelexec.guest.file_tree import FileTree, Stamp
 from kernelexec.sandbox.descriptors import pinned
 
@@ -16,12 +16,10 @@ _libc = ctypes.CDLL(None)
 _FEW_FILES, _FEW_BYTES = 64, 256 * KIB
 
 
-class TmpfsFiles(FileTree):
-    def __init__(self, root: int, user: int | None, *, lends_modes: bool = True) -> None:
-        """`user` owns the files, if that is not who the host runs as."""
+class _Tree(FileTree):
+    def __init__(self, root: int, *, lends_modes: bool = True) -> None:
         super().__init__(root, lends_modes=lends_modes)
         self._held = pinned(root)
-        self._user = user
 
     def _root(self) -> int:
         return self._held.fileno()  # Which raises once it is closed, when its number may be another file's.
@@ -29,60 +27,59 @@ class TmpfsFiles(FileTree):
     def close(self) -> None:
         self._held.close()
 
-    def used_bytes(self) -> int:
-        disk = os.statvfs(self._root())
-        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
-
-    def are_few(self) -> bool:
-        disk = os.statvfs(self._root())
-        return disk.f_files - disk.f_ffree < _FEW_FILES and self.used_bytes() < _FEW_BYTES
-
-    def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
-        with _acting_as(self._user):  # Root has no identity on the sandbox's tmpfs.
-            return super().put(path, source, mode)
+    def usage(self) -> os.statvfs_result:
+        return os.statvfs(self._root())
 
 
-class FilesWithWorkdir:
-    """The workspace is a host folder. A root host goes there as the sandbox's user, and can read no more than it."""
+class SandboxFiles:
+    """A sandbox's disk, its /run, and the host folder that is its workspace, if it has one."""
 
-    def __init__(self, own: TmpfsFiles, above_workdir: int, user: int | None) -> None:
-        self._own = own
-        self._workdir = TmpfsFiles(above_workdir, None, lends_modes=False)
+    def __init__(self, user: int | None, disk: int, run: int, above_workdir: int | None = None) -> None:
+        """`user` owns the files, if that is not who the host runs as."""
         self._user = user
+        self._disk = _Tree(disk)
+        self._run = _Tree(run)
+        self._workdir = None if above_workdir is None else _Tree(above_workdir, lends_modes=False)
 
-    @contextlib.contextmanager
-    def _tree_for(self, path: str) -> Iterator[FileTree]:
-        if path.partition("/")[0] != "work":
-            yield self._own
-            return
-        with _acting_as(self._user):
-            yield self._workdir
+    def _locate(self, path: str) -> tuple[_Tree, str, int | None]:
+        """Its tree, its path there, and who must go there. In a workdir, root may read no more than a cell."""
+        top, _, rest = path.partition("/")
+        if top == "run":
+            return self._run, rest, None
+        if top == "work" and self._workdir:
+            return self._workdir, path, self._user
+        return self._disk, path, None
 
     def used_bytes(self) -> int:
-        return self._own.used_bytes()
+        return bytes_in_use(self._disk.usage())
 
     def are_few(self) -> bool:
-        return False
+        disk = self._disk.usage()
+        return not self._workdir and disk.f_files - disk.f_ffree < _FEW_FILES and bytes_in_use(disk) < _FEW_BYTES
 
     def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
-        with self._tree_for(path) as tree:
+        tree, path, _ = self._locate(path)
+        with _acting_as(self._user):  # Root has no identity on the sandbox's tmpfs.
             return tree.put(path, source, mode)
 
     def scan(self, folder: str, *, hidden: bool, since_ns: int = 0) -> dict[str, Stamp]:
-        with self._tree_for(folder) as tree:
+        tree, folder, user = self._locate(folder)
+        with _acting_as(user):
             return tree.scan(folder, hidden=hidden, since_ns=since_ns)
 
     def size(self, path: str) -> int:
-        with self._tree_for(path) as tree:
+        tree, path, user = self._locate(path)
+        with _acting_as(user):
             return tree.size(path)
 
     def read(self, path: str, size: int) -> bytes:
-        with self._tree_for(path) as tree:
+        tree, path, user = self._locate(path)
+        with _acting_as(user):
             return tree.read(path, size)
 
     def close(self) -> None:
-        self._own.close()
-        self._workdir.close()
+        for tree in filter(None, (self._disk, self._run, self._workdir)):
+            tree.close()
 
 
 @contextlib.contextmanager

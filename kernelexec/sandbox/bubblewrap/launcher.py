@@ -20,7 +20,8 @@ from kernelexec.images.program import GUEST_TARGET, guest_command
 from kernelexec.images.store import Image
 from kernelexec.sandbox.bubblewrap import arguments, as_root
 from kernelexec.sandbox.bubblewrap.programs import failure_from
-from kernelexec.sandbox.descriptors import has_data, has_hung_up, receive, send, socket_pair
+from kernelexec.sandbox.bubblewrap.templates import RunningTemplate
+from kernelexec.sandbox.descriptors import has_hung_up, receive, send, socket_pair
 from kernelexec.sandbox.environment import base_environment
 from kernelexec.sandbox.limits.hierarchy import scope_command
 from kernelexec.sandbox.protocol import Template
@@ -41,7 +42,7 @@ class Launcher:
         self.packages_folder = image.folder / "packages"
         self.workdir_mounts = inner_mounts(settings) if settings.workdir else None
         self._image = image
-        self._templates: dict[Template, socket.socket] = {}
+        self._templates: dict[Template, RunningTemplate] = {}
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._control, theirs = socket_pair()
         with theirs:
@@ -88,15 +89,14 @@ class Launcher:
 
     def _command(self, image_folder: Path, mounts: dict[str, Path], workdir: Path | None) -> list[str]:
         """The folders are as the command will see them."""
-        shown = {
+        image = {
             "/usr": image_folder / "root/usr",
             "/etc": image_folder / "root/etc",
-            "/var/packages": image_folder / "packages",
             GUEST_TARGET: image_folder / self._image.guest.name,
-            **mounts,
         }
         bwrap = [word.replace(str(self._image.folder), str(image_folder)) for word in arguments.bwrap(self._image.root)]
-        return [*bwrap, *arguments.outer(shown, workdir), *guest_command("launcher", "-S")]
+        walls = arguments.outer(image, image_folder / "packages", mounts, workdir)
+        return [*bwrap, *walls, *guest_command("launcher", "-S")]
 
     def _command_through_stage(self) -> list[str]:
         """as_root.py attaches each folder under its number, where the unprivileged user can reach it."""
@@ -128,18 +128,16 @@ class Launcher:
         return failure_from(text.decode(errors="replace"))
 
     def is_warm(self, template: Template) -> bool:
-        # A template says one thing, that it is ready, and that is left unread.
-        return template in self._templates and has_data(self._templates[template])
+        return template in self._templates and self._templates[template].is_ready
 
-    async def template(self, template: Template) -> socket.socket:
-        """The socket of a template, which takes requests even while it is starting."""
+    async def template(self, template: Template) -> RunningTemplate:
+        """It takes requests even while it is starting."""
         if template in self._templates:
-            if not has_hung_up(self._templates[template]):
+            if self._templates[template].is_alive:
                 return self._templates[template]
             _log.info("Retrying: a %s template had died, and is started again", template.language)
-            self._templates[template].close()
         channel, theirs = socket_pair()
-        self._templates[template] = channel
+        running = self._templates[template] = RunningTemplate(channel)
         request = {
             "do": "template",
             "command": [*guest_command("template"), json.dumps(template._asdict())],
@@ -147,15 +145,14 @@ class Launcher:
         }
         with theirs:
             await send(self._control, request, [theirs.fileno()])
-        return channel
+        return running
 
-    async def ask(self, request: dict[str, Any], descriptor: int) -> list[int]:
-        """Send a request with one descriptor, and return the descriptors that answer it."""
-        reply, theirs = socket_pair()
-        with reply:
-            with theirs:
-                await send(self._control, request, [theirs.fileno(), descriptor])
-            return await receive(reply)
+    async def ask(self, request: dict[str, Any], reply: tuple[socket.socket, socket.socket], *more: int) -> list[int]:
+        """Send a request with the far end of `reply`, and return the descriptors that answer it."""
+        ours, theirs = reply
+        with theirs:
+            await send(self._control, request, [theirs.fileno(), *more])
+        return await receive(ours)
 
     def stop(self) -> None:
         """Everything inside ends with the launcher."""
@@ -163,7 +160,8 @@ class Launcher:
             self._control.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:
-        for channel in (self._control, *self._templates.values()):
-            channel.close()
+        self._control.close()
+        for template in self._templates.values():
+            template.close()
         await in_thread(self._process.wait)
         self._output.close()

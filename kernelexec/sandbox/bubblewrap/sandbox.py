@@ -18,20 +18,29 @@ from typing import Any
 from kernelexec.common.tasks import detached_task
 from kernelexec.common.telemetry import ignoring, new_id
 from kernelexec.common.threads import in_thread
+from kernelexec.guest.constants import KILL_ALL
 from kernelexec.sandbox.bubblewrap import arguments
-from kernelexec.sandbox.bubblewrap.files import FilesWithWorkdir, TmpfsFiles
+from kernelexec.sandbox.bubblewrap.files import SandboxFiles
 from kernelexec.sandbox.bubblewrap.launcher import Launcher
-from kernelexec.sandbox.bubblewrap.programs import failure_from
-from kernelexec.sandbox.descriptors import file_of, has_data, has_hung_up, own, readable, receive, send, socket_pair
+from kernelexec.sandbox.bubblewrap.templates import UnsupervisedProcess
+from kernelexec.sandbox.descriptors import (
+    file_of,
+    has_hung_up,
+    own,
+    readable,
+    receive,
+    send,
+    socket_pair,
+    stream_socket,
+)
 from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, disk_tmpfs_options
 from kernelexec.sandbox.limits.cgroups import Cgroup
 from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.limits.watchdog import Watchdog
-from kernelexec.sandbox.protocol import KernelEnds, Limits, Template
+from kernelexec.sandbox.protocol import KernelEnds, KernelProcess, Limits, Template
+from kernelexec.sandbox.supervised import SupervisedProcess
 
 _log = logging.getLogger(__name__)
-_LONGEST_ANSWER = 4096
-_REASON_SECONDS = 0.05  # bwrap writes its reason in pieces.
 _sandbox_numbers = itertools.count()
 
 
@@ -43,7 +52,7 @@ def _next_cpus(count: int) -> list[int]:
 
 
 class BubblewrapSandbox:
-    files: TmpfsFiles | FilesWithWorkdir
+    files: SandboxFiles
 
     def __init__(self, launcher: Launcher, limits: Limits, cgroup: Cgroup | None) -> None:
         self.id = new_id()
@@ -51,9 +60,10 @@ class BubblewrapSandbox:
         self._limits = limits
         self.cgroup = cgroup.memory_folder if cgroup else None
         self._cgroup = cgroup
-        self._lifeline, self._lifeline_far_end = socket_pair(socket.SOCK_STREAM)
+        self._lifeline, self._lifeline_far_end = socket_pair()
         self._lifeline_lock = asyncio.Lock()
         self._init_pidfd: io.FileIO | None = None
+        self._has_had_kernel = False
         self._listeners: dict[int, socket.socket] = {}
         self._watchdog: Watchdog | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -61,34 +71,21 @@ class BubblewrapSandbox:
 
     async def start(self, packages: Mapping[str, Path]) -> None:
         launcher = self._launcher
-        relative_packages = {target: path.relative_to(launcher.packages_folder) for target, path in packages.items()}
+        below = len(str(launcher.packages_folder)) + 1
+        relative_packages = {target: str(path)[below:] for target, path in packages.items()}
         request = {
             "do": "sandbox",
-            "arguments": arguments.inner(launcher.settings.mounts, relative_packages, launcher.workdir_mounts),
+            "binds": arguments.own_binds(relative_packages, launcher.workdir_mounts),
             "scratch": disk_tmpfs_options(self._limits),
             "run": RUN_TMPFS_OPTIONS,
             "has_cgroup": self._cgroup is not None,
+            "has_workdir": launcher.workdir_mounts is not None,
         }
-        with self._lifeline_far_end:
-            scratch, above_workdir, *pidfds = await launcher.ask(request, self._lifeline_far_end.fileno())
-        self.files = TmpfsFiles(scratch, launcher.user)
-        if launcher.settings.workdir:
-            self.files = FilesWithWorkdir(self.files, above_workdir, launcher.user)
-        else:
-            os.close(above_workdir)
-        self._init_pidfd = file_of(pidfds[0]) if pidfds else None
-        # bwrap reports the pid before the root is built, so only pid 1's own answer means ready.
-        answer = await self._read_lifeline()
-        if answer != b"\n":
-            await asyncio.sleep(_REASON_SECONDS)
-            if has_data(self._lifeline):
-                answer += await self._read_lifeline()
-            raise failure_from(answer.decode(errors="replace"))
-        if self._init_pidfd and not self._cgroup:
-            self._watchdog = Watchdog(self._init_pidfd.fileno(), self._limits.memory)
-
-    async def _read_lifeline(self) -> bytes:
-        return await asyncio.get_running_loop().sock_recv(self._lifeline, _LONGEST_ANSWER)
+        pidfd, *folders = await launcher.ask(request, (self._lifeline, self._lifeline_far_end))
+        self._init_pidfd = file_of(pidfd)
+        self.files = SandboxFiles(launcher.user, *folders)
+        if not self._cgroup:
+            self._watchdog = Watchdog(pidfd, self._limits.memory)
 
     @property
     def is_alive(self) -> bool:
@@ -96,6 +93,8 @@ class BubblewrapSandbox:
 
     async def start_kernel(self, template: Template, request: dict[str, Any]) -> KernelEnds:
         assert self._init_pidfd
+        running = await self._launcher.template(template)
+        is_first, self._has_had_kernel = not self._has_had_kernel, True
         # Our ends are closed only on failure. The kernel's are closed here once they have been sent.
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             control, control_far_end = socket_pair()
@@ -115,14 +114,20 @@ class BubblewrapSandbox:
                 self._init_pidfd.fileno(),
                 *cgroup_files,
             ]
+            process: KernelProcess
             try:
-                await send(await self._launcher.template(template), {}, passed)
+                ending = await running.fork(passed, is_supervised=not is_first)
                 theirs.close()
-                shell, iopub = (own(socket.socket(fileno=descriptor)) for descriptor in await receive(control))
+                shell, iopub, *of_process = await receive(control)
             except OSError:
                 raise self._launcher.failure() from None
             ours.pop_all()
-        return KernelEnds(control, shell, iopub, stdout, stderr)
+        if ending:
+            control.close()
+            process = UnsupervisedProcess(self._lifeline, ending, *map(file_of, of_process))
+        else:
+            process = SupervisedProcess(control)
+        return KernelEnds(process, stream_socket(shell), stream_socket(iopub), stdout, stderr)
 
     def _pipe(self, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[io.FileIO, int]:
         read_end, write_end = os.pipe()
@@ -136,7 +141,9 @@ class BubblewrapSandbox:
 
     async def listen(self, port: int) -> None:
         assert self._init_pidfd
-        (listener,) = await self._launcher.ask({"do": "listen", "port": port}, self._init_pidfd.fileno())
+        reply = socket_pair()
+        with reply[0]:
+            (listener,) = await self._launcher.ask({"do": "listen", "port": port}, reply, self._init_pidfd.fileno())
         self._listeners[port] = own(socket.socket(fileno=listener))
 
     async def accept(self, port: int) -> socket.socket:
@@ -167,8 +174,8 @@ class BubblewrapSandbox:
     async def _have_init_kill(self) -> None:
         async with self._lifeline_lock:  # Of two readers of one socket, asyncio would wake only the second.
             with ignoring(OSError, _log, "killing a sandbox's processes"):
-                self._lifeline.send(b"\n")
-                await self._read_lifeline()
+                self._lifeline.send(KILL_ALL)
+                await asyncio.get_running_loop().sock_recv(self._lifeline, len(KILL_ALL))
 
     async def shut_down(self) -> None:
         with ignoring(OSError, _log, "shutting a sandbox down"):
@@ -182,7 +189,9 @@ class BubblewrapSandbox:
         if self._init_pidfd:
             with self._init_pidfd:
                 await readable(self._init_pidfd)  # Which a pidfd is once its process has ended.
-        if hasattr(self, "files"):
+        if hasattr(self, "files") and self.files.are_few():
+            self.files.close()
+        elif hasattr(self, "files"):
             await in_thread(self.files.close)  # This frees the tmpfs, which may take a while.
         if self._cgroup:
             await self._cgroup.remove()

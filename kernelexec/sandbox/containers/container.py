@@ -23,6 +23,7 @@ from kernelexec.sandbox.descriptors import has_hung_up
 from kernelexec.sandbox.limits.cgroups import read_counters
 from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.protocol import KernelEnds, Template
+from kernelexec.sandbox.supervised import SupervisedProcess
 
 _log = logging.getLogger(__name__)
 # Commands on the lifeline.
@@ -93,7 +94,8 @@ class Container:
                 connection = await self._ask(do="kernel", id=request["token"], part=part, request=request)
                 ends.append(on_failure.enter_context(connection))
             on_failure.pop_all()
-        return KernelEnds(*ends)
+        control, *connections = ends
+        return KernelEnds(SupervisedProcess(control), *connections)
 
     async def listen(self, port: int) -> None:
         connection = await self._ask(do="listen", port=port)

@@ -11,7 +11,7 @@ import signal
 import time
 from pathlib import Path
 
-from kernelexec.common.sizes import GIB, KIB
+from kernelexec.common.sizes import GIB, KIB, bytes_in_use
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 
@@ -42,8 +42,7 @@ class Watchdog:
             await asyncio.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, room / _FASTEST_GROWTH)))
 
     def _file_bytes(self) -> int:
-        disks = [os.statvfs(f"{self._root}/{name}") for name in ("tmp", "run")]
-        return sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)
+        return sum(bytes_in_use(os.statvfs(f"{self._root}/{name}")) for name in ("tmp", "run"))
 
     def _resident_sizes(self) -> dict[str, int]:
         """These count a shared page once for each process."""
