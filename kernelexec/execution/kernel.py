@@ -38,7 +38,7 @@ class Kernel:
         self.process = ends.process
         self._ends = ends
         self._loop = asyncio.get_running_loop()
-        self._is_closed = False
+        self.is_closed = False
         self._order = Sequencer(token)
         self._reply: Reply = self._loop.create_future()
         self._reply_kind = ""
@@ -73,7 +73,7 @@ class Kernel:
         self._reply_kind = kind.replace("_request", "_reply")
         self._cells_begun_before = self._order.cells_begun
         self._small_reads = 0
-        if self._is_closed:
+        if self.is_closed:
             self._reply.set_result(None)
             return self._reply
         frames = messages.request(kind, content or {}, metadata or {})
@@ -190,9 +190,9 @@ class Kernel:
 
     def close(self) -> None:
         """Take in what has been written so far, and hang up."""
-        if self._is_closed:
+        if self.is_closed:
             return
-        self._is_closed = True
+        self.is_closed = True
         self.connected.set()
         for descriptor in list(self._readers):
             for _ in range(_LAST_READS):

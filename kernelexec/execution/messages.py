@@ -1,19 +1,18 @@
-"""Jupyter messages: made by jupyter_client, and checked on the way back, as a cell can forge any."""
+"""Jupyter messages. Those from a kernel are checked, as a cell can forge any."""
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+import itertools
+import json
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from kernelexec.common.json_cost import parsed_cost
-from kernelexec.common.threads import in_thread
 from kernelexec.execution.zmtp import ProtocolError
 
-if TYPE_CHECKING:
-    from jupyter_client.session import Session
-
+_DELIMITER = b"<IDS|MSG>"
+_numbers = itertools.count()
 _LONGEST_HEADERS = 1 << 16
 _FIELDS: dict[str, dict[str, type]] = {
     "execute_reply": {"exit_code": int, "ename": str, "evalue": str, "traceback": list, "state_lost": bool},
@@ -37,28 +36,16 @@ class Message(NamedTuple):
     size: int  # What its content costs in memory.
 
 
-@functools.cache
-def _session() -> Session:
-    from jupyter_client.session import Session
-
-    # No signature is checked: only the kernel has the connection, and a cell could read its key.
-    return Session(username="kernelexec")
-
-
-async def load() -> None:
-    """Import jupyter_client off the loop, if that has not been done."""
-    if not _session.cache_info().currsize:
-        await in_thread(_session)
-
-
 def request(kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> list[bytes]:
-    return _session().serialize(_session().msg(kind, content, metadata=metadata))
+    """It has no signature: only the kernel has the connection, and a cell could read the key."""
+    header = {"msg_id": str(next(_numbers)), "msg_type": kind, "session": "", "username": "", "version": "5.4"}
+    return [_DELIMITER, b"", *(json.dumps(part).encode() for part in (header, {}, metadata, content))]
 
 
 def parse(frames: list[bytes], room: int) -> Message | None:
     """The message, or None if it would take more than `room` bytes of memory."""
     try:
-        _signature, header, _parent, metadata, body, *_ = frames[frames.index(b"<IDS|MSG>") + 1 :]
+        _signature, header, _parent, metadata, body, *_ = frames[frames.index(_DELIMITER) + 1 :]
         cost = parsed_cost(body)
         if len(header) + len(metadata) > _LONGEST_HEADERS or cost > room:
             return None

@@ -20,6 +20,7 @@ STDOUT, STDERR = range(2)
 # A mark is this byte, which no UTF-8 text has, then the kernel's token, a number, and "b" if a cell begins.
 _MARK_START = b"\xff"
 _MARK_DIGITS = 12
+_REST_OF_MARK = re.compile(rb"(\d{%d})([b.])" % _MARK_DIGITS)
 _LARGEST_STEP = 9  # An interrupt can skip a number. A larger step is a forgery.
 _MOST_HELD = 4 * MIB
 _ENTRY_BYTES = 200
@@ -40,7 +41,6 @@ class Sequencer:
     def __init__(self, token: str) -> None:
         self.cells_begun = 0
         self._prefix = _MARK_START + token.encode()
-        self._mark = re.compile(re.escape(self._prefix) + rb"(\d{%d})([b.])" % _MARK_DIGITS)
         self._reached = [0, 0]
         self._unfinished = [b"", b""]
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in STREAMS]
@@ -53,14 +53,19 @@ class Sequencer:
         end = self._start_of_unfinished_mark(data)
         self._unfinished[stream] = data[end:]
         data = data[:end]
-        first_text, *rest = self._mark.split(data) if _MARK_START in data else [data]
+        first_text, *rest = data.split(self._prefix) if _MARK_START in data else [data]
         self._add_text(stream, first_text)
-        for number, flag, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-            if 0 < int(number) - self._reached[stream] <= _LARGEST_STEP:
-                self._reached[stream] = int(number)
-            if flag == b"b" and stream == STDOUT:
+        for piece in rest:
+            mark = _REST_OF_MARK.match(piece)
+            if mark is None:
+                self._add_text(stream, self._prefix + piece)
+                continue
+            number = int(mark[1])
+            if 0 < number - self._reached[stream] <= _LARGEST_STEP:
+                self._reached[stream] = number
+            if mark[2] == b"b" and stream == STDOUT:
                 self.cells_begun += 1
-            self._add_text(stream, text)
+            self._add_text(stream, piece[mark.end() :])
 
     def _start_of_unfinished_mark(self, data: bytes) -> int:
         """Or the end of the data, if it does not end in the middle of one."""

@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 _LONGEST_PATH, _DEEPEST = 1024, 100
+# Without O_NONBLOCK, a FIFO or a lease would hold the reader up. With O_DIRECTORY, gVisor follows a link.
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 _COPY_BYTES = 2**18
 # File times move in ticks. With an upload dated this far back, a change in the same tick still shows.
 _BACKDATE_SECONDS = 0.05
@@ -38,31 +40,46 @@ class Stamp(NamedTuple):
         return cls(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns, is_executable)
 
 
-@contextlib.contextmanager
-def _opened(parent: int, name: str, *, is_folder: bool, lends_modes: bool) -> Iterator[int]:
-    # Without O_NONBLOCK, a FIFO or a lease would hold the reader up. With O_DIRECTORY, gVisor follows a link.
-    flags = os.O_RDONLY | os.O_NONBLOCK
-    needed = stat.S_IRUSR | (stat.S_IXUSR if is_folder else 0)
-    with contextlib.ExitStack() as undo:
+class _Opened:
+    """A descriptor of a folder or a regular file, for a `with` block. Each file that is read passes through here."""
+
+    def __init__(self, parent: int, name: str, *, is_folder: bool, lends_modes: bool) -> None:
+        self._lent_mode: int | None = None
         try:
-            descriptor = os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
+            self._descriptor = os.open(name, _READING | os.O_NOFOLLOW, dir_fd=parent)
         except PermissionError:
             if not lends_modes:
                 raise
-            descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
-        undo.callback(os.close, descriptor)
-        mode = os.fstat(descriptor).st_mode
-        if not (stat.S_ISDIR(mode) if is_folder else stat.S_ISREG(mode)):
-            raise OSError(errno.ENOENT, "not a folder" if is_folder else "not a file")
-        if (
-            lends_modes and mode & needed != needed and os.geteuid() != 0
-        ):  # The owner's own modes are lent for a moment.
-            same_file = f"/proc/self/fd/{descriptor}"
-            os.chmod(same_file, mode | needed)
-            undo.callback(os.chmod, same_file, mode)
-            descriptor = os.open(same_file, flags)
-            undo.callback(os.close, descriptor)
-        yield descriptor
+            self._descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            mode = os.fstat(self._descriptor).st_mode
+            if not (stat.S_ISDIR(mode) if is_folder else stat.S_ISREG(mode)):
+                raise OSError(errno.ENOENT, "not a folder" if is_folder else "not a file")
+            needed = stat.S_IRUSR | (stat.S_IXUSR if is_folder else 0)
+            if lends_modes and mode & needed != needed and os.geteuid() != 0:
+                self._reopen_with(mode, needed)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _reopen_with(self, mode: int, needed: int) -> None:
+        """The owner's own modes are lent for a moment."""
+        same_file = f"/proc/self/fd/{self._descriptor}"
+        os.chmod(same_file, mode | needed)
+        self._lent_mode = mode
+        readable = os.open(same_file, _READING)
+        os.close(self._descriptor)
+        self._descriptor = readable
+
+    def __enter__(self) -> int:
+        return self._descriptor
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._lent_mode is not None:
+                os.chmod(f"/proc/self/fd/{self._descriptor}", self._lent_mode)
+        finally:
+            os.close(self._descriptor)
 
 
 class FileTree:
@@ -71,14 +88,17 @@ class FileTree:
     def __init__(self, root: int, *, lends_modes: bool) -> None:
         """`lends_modes` opens even what the owner has closed, by changing its mode for a moment."""
         self._root_descriptor = root
-        self._opened = functools.partial(_opened, lends_modes=lends_modes)
+        self._opened = functools.partial(_Opened, lends_modes=lends_modes)
 
     def _root(self) -> int:
         return self._root_descriptor
 
-    @contextlib.contextmanager
-    def _parent(self, path: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
+    def _parent(self, path: str, *, make: bool = False) -> contextlib.AbstractContextManager[tuple[int, str]]:
         """The folder that `path` is in, and its name there."""
+        return self._descend(path, make) if "/" in path else contextlib.nullcontext((self._root(), path))
+
+    @contextlib.contextmanager
+    def _descend(self, path: str, make: bool) -> Iterator[tuple[int, str]]:
         *parents, name = path.split("/")
         with contextlib.ExitStack() as stack:
             folder = self._root()

@@ -34,10 +34,17 @@ def _configure_git() -> None:
         subprocess.run(["git", "config", "--system", name, value], check=True)
 
 
+def _index_character_sets() -> None:
+    """glibc's package comes with an empty index. Every program would then parse the whole list as it starts."""
+    program = next(Path("/usr").glob("*-conda-linux-gnu/sysroot/usr/sbin/iconvconfig"))
+    subprocess.run([program], check=True)
+
+
 def main() -> None:
     os.umask(0o022)
     os.makedirs(FONT_LISTS)
     _install_site_patches()
+    _index_character_sets()
     if shutil.which("git"):
         _configure_git()
     # Some packages ship files that are not meant to compile, so failures are passed over.

@@ -1,12 +1,11 @@
 """Pid 1 of the outer sandbox. It starts templates and makes sandboxes, until the host goes."""
 
-import gc
 import os
 import signal
 import socket
 from typing import Any
 
-from . import home, linux, sandbox_init, seccomp, wire
+from . import heap, home, linux, sandbox_init, seccomp, wire
 
 # What a template needs to fork into a sandbox. They hold only in the launcher's own user namespace.
 _TEMPLATE_CAPABILITIES = (linux.CAP_SYS_ADMIN, linux.CAP_SYS_CHROOT)
@@ -71,7 +70,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Reaps every orphan.
     home.create("/home/user")
     seccomp.compile_ahead()
-    gc.freeze()
+    heap.prepare_for_forks()
     control = socket.socket(fileno=0)
     wire.send(control, {})
     _serve(control)

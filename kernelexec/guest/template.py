@@ -93,18 +93,21 @@ def main() -> None:
     language = template["language"]
     channel = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    variables = dict(os.environ)
     gc.disable()
     kernel = load_kernel(language)
     if template["is_warmed_up"]:
         kernel.preload(template["libraries"])
+        kernel.warm_up()
     seccomp.compile_ahead()
     threads = _threads_at_fork()
     if threads != 1:
         sys.exit(f"The {language} template has {threads} threads, so its forks could deadlock.")
-    gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
-    gc.enable()
+    os.environ.update(variables)  # R has set some of them otherwise.
     if template["is_warmed_up"]:
         heap.prepare_for_forks()
+    gc.freeze()
+    gc.enable()
     forker = _Forker(channel, kernel)
     channel.send(TEMPLATE_IS_READY)
     forker.serve()

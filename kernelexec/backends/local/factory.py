@@ -21,7 +21,6 @@ from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.config.settings import without_none
 from kernelexec.errors import InputError, SandboxError
-from kernelexec.execution import messages
 from kernelexec.execution.kernel import Kernel
 from kernelexec.execution.transcript import Transcript
 from kernelexec.images.packages import PackageSet, open_packages
@@ -134,7 +133,7 @@ class SandboxFactory:
             await sandbox.close()
         finally:
             self.budget.close_account(sandbox)
-        await in_thread(shelf.remove)
+        await self.shelves.take_back(shelf)
         _log.debug("Sandbox %s was closed", sandbox.id)
 
     async def start_kernel(self, sandbox: Sandbox, template: Template, settings: Settings) -> Kernel:
@@ -174,16 +173,11 @@ async def _connect(sandbox: Sandbox, template: Template, settings: Settings, tra
         "command": guest_command("kernels.unforked"),
         **Limits.of(settings)._asdict(),
     }
-    starting = asyncio.ensure_future(sandbox.start_kernel(template, request))
-    try:
-        await messages.load()  # A slow import, made while the template starts.
-        return Kernel(await starting, token, transcript)
-    finally:
-        starting.cancel()
+    return Kernel(await sandbox.start_kernel(template, request), token, transcript)
 
 
 async def _wait_until_ready(kernel: Kernel, template: Template, transcript: Transcript) -> None:
     await kernel.connected.wait()
-    if await kernel.request("kernel_info_request") is None:
+    if kernel.is_closed:
         reason = transcript.log.text()[-_REASON_CHARACTERS:] or f"it ended with code {kernel.exit_code}"
         raise SandboxError(f"The {template.language} kernel did not start: {reason}")

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelexec.common.telemetry import ignoring
+from kernelexec.common.threads import in_thread
 from kernelexec.errors import PackageError
 from kernelexec.images.packages import PackageSet
 from kernelexec.images.program import PACKAGES
@@ -33,6 +34,7 @@ class Shelf:
     def __init__(self, folder: Path | None, sets: Sets) -> None:
         """Without a `folder`, as when the cache is read-only, nothing can be added."""
         self.sets = dict(sets)
+        self.is_untouched = not sets
         self._folder = folder
         if folder is None:
             self.mounts = {f"{PACKAGES}/{language}": chosen.folder for language, chosen in sets.items()}
@@ -51,6 +53,7 @@ class Shelf:
         """Put a set within the sandbox's reach, and return its path there. It is not yet in force."""
         if self._folder is None:
             raise PackageError("Packages cannot be added to a session, as cache_dir is not writable.")
+        self.is_untouched = False
         copy = self._folder / chosen.folder.name
         if not copy.exists():
             draft = self._folder / f".{secrets.token_hex(4)}"
@@ -68,6 +71,7 @@ class Shelf:
         if self._folder is None:
             yield None
             return
+        self.is_untouched = False
         link = _unlisted_folder(self._folder) / file.name
         os.link(file, link)
         try:
@@ -93,6 +97,7 @@ class Shelves:
 
     def __init__(self, sets_folder: Path) -> None:
         self._numbers = itertools.count()
+        self._untouched: list[Shelf] = []
         self._folder = sets_folder / f"shelves-{secrets.token_hex(8)}"
         self._janitor = Janitor([], ["rm", "-rf", "--", str(self._folder)])
         with ignoring(OSError, _log, "making a folder for sessions' packages"):
@@ -104,7 +109,16 @@ class Shelves:
         return not self._is_writable or os.path.exists(self._folder)
 
     def new(self, sets: Sets) -> Shelf:
+        if self._untouched and not sets:
+            return self._untouched.pop()
         return Shelf(self._folder / str(next(self._numbers)) if self._is_writable else None, sets)
+
+    async def take_back(self, shelf: Shelf) -> None:
+        """Once its sandbox has gone. No sandbox can write to one, and making and removing a folder waits for the disk."""
+        if shelf.is_untouched:
+            self._untouched.append(shelf)
+        else:
+            await in_thread(shelf.remove)
 
     def new_file(self) -> Path:
         """An empty file that any of the shelves can show. The caller removes it."""

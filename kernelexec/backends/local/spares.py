@@ -48,6 +48,7 @@ class SparePool:
         self.users = 0  # While there are any, the runtime is not stopped to make room for another.
         self.cleanup = BackgroundTasks()  # So that no caller waits for a sandbox to be torn down.
         self._count = count
+        self._is_behind = False  # Calls come faster than spares are made, so CPU counts for more than latency.
         self._queues: dict[Hashable, _Queue] = {}  # The least recently used first.
 
     def _usable(self, wanted: Template) -> Template:
@@ -73,19 +74,23 @@ class SparePool:
     def _refill(self, template: Template, settings: Settings) -> _Queue:
         queue = self._queue(template, settings)
         while len(queue) < self._count and not self.factory.budget.is_tight:
-            queue.append(detached_task(self._make(template, settings)))
+            queue.append(detached_task(self._make(template, settings, is_ahead=True)))
         return queue
 
-    async def _make(self, template: Template, settings: Settings) -> Spare:
+    async def _make(self, template: Template, settings: Settings, *, is_ahead: bool) -> Spare:
         sandbox = await self.factory.create_sandbox(settings)
         try:
-            return Spare(sandbox, await self.factory.start_kernel(sandbox, template, settings))
+            kernel = await self.factory.start_kernel(sandbox, template, settings)
+            if is_ahead and not self._is_behind:
+                await kernel.ask("rehearsal_request")
+            return Spare(sandbox, kernel)
         except BaseException:
             self.cleanup.start(self.factory.close_sandbox(sandbox))
             raise
 
     async def warm(self, wanted: Template, settings: Settings) -> None:
         await self.factory.install_packages(settings)
+        self._is_behind = False
         for attempt in range(1, _WARM_ATTEMPTS + 1):
             failure = await self._fill(self._usable(wanted), settings)
             if failure is None:
@@ -114,12 +119,13 @@ class SparePool:
         template = self.ready_template(wanted, settings)
         spare = await self._take_queued(template, settings)
         if spare is None:
-            spare = await self._wait_for(asyncio.create_task(self._make(template, settings)))
+            spare = await self._wait_for(asyncio.create_task(self._make(template, settings, is_ahead=False)))
             self._refill(template, settings)
         return spare
 
     async def _take_queued(self, template: Template, settings: Settings) -> Spare | None:
         queue = self._queue(template, settings)
+        self._is_behind = sum(task.done() for task in queue) < self._count
         while queue:
             task = queue.popleft()
             delay = _REFILL_DELAY_SECONDS if queue and queue[0].done() else 0

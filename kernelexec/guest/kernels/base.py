@@ -7,7 +7,6 @@ and the loop would be running under every cell.
 import contextlib
 import gc
 import importlib
-import json
 import logging
 import os
 import signal
@@ -31,6 +30,7 @@ from .snapshots.worker import Attempt
 from .streams import DescriptorReserve, Streams
 
 INTERRUPTED = 128 + signal.SIGINT
+_WARM_UP_ROUNDS = 4
 _REHEARSAL_FILE = Path("/run/rehearsal")
 
 
@@ -57,11 +57,9 @@ class Outcome:
     lacks_package: bool = False
 
 
-def _zmq_socket_on(context: zmq.Context[Any], listener: int) -> Any:
-    socket = context.socket(zmq.PAIR)
+def _bind(socket: Any, listener: int) -> None:
     socket.setsockopt(zmq.USE_FD, listener)
     socket.bind(f"ipc://@{listener}")
-    return socket
 
 
 def _run_handler(coroutine: Coroutine[Any, Any, Any]) -> None:
@@ -84,10 +82,22 @@ class CellKernel(Kernel):
         self.descriptor_reserve = DescriptorReserve()
         self._package_sets: list[str | bool] = [False, False]
         log = logging.Logger("kernel", logging.CRITICAL + 1)
-        super().__init__(session=OrderedSession(key=b"", username="kernel"), log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
+        self._messages = OrderedSession(key=b"", username="kernel")
+        super().__init__(session=self._messages, log=log, _execute_sleep=0)  # type: ignore[no-untyped-call]
+        for kind in ("rehearsal", "shadow", "replaced", "limits", "snapshot"):
+            self.shell_handlers[f"{kind}_request"] = getattr(self, f"{kind}_request")
 
     def preload(self, libraries: list[str]) -> None:
         """In the template: load `libraries`, and do whatever is slow only the first time."""
+
+    def warm_up(self) -> None:
+        """In the template: exchange messages with itself, so that no fork is the first to run that code."""
+        with zmq.Context() as context, context.socket(zmq.PAIR) as near, context.socket(zmq.PAIR) as far:
+            near.bind(f"ipc://@{os.getpid()}")
+            far.connect(f"ipc://@{os.getpid()}")
+            for _ in range(_WARM_UP_ROUNDS):
+                far.send_multipart(self._messages.frames_of(self._messages.msg("rehearsal_request"), b"{}", 0))
+                self._messages.receive(near)
 
     def is_shadowed_by(self, folder: str) -> bool:
         """Whether a file in `folder` would have changed what was preloaded, had it been there."""
@@ -146,38 +156,32 @@ class CellKernel(Kernel):
         self.send_response(self.iopub_socket, "display_data", {"data": data, "metadata": metadata or {}})  # type: ignore[no-untyped-call]
 
     def serve(self, request: dict[str, Any]) -> NoReturn:
-        assert isinstance(self.session, OrderedSession)
         shell, iopub, self.position = request["descriptors"]
-        self.streams = self.session.streams = Streams(request["token"])
-        context = zmq.Context()
-        socket = _zmq_socket_on(context, shell)
-        self.iopub_socket = _zmq_socket_on(context, iopub)
+        self.streams = self._messages.streams = Streams(request["token"])
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.
-        for kind in ("shadow_request", "replaced_request", "limits_request", "snapshot_request"):
-            self.shell_handlers[kind] = getattr(self, kind)
+        context = zmq.Context()
+        socket = context.socket(zmq.PAIR)
+        self.iopub_socket = context.socket(zmq.PAIR)
         data_folders.set_variables()
         self.enter(request)
         gc.freeze()
+        _bind(self.iopub_socket, iopub)
+        _bind(socket, shell)  # Last, as its handshake tells the host that the kernel is up.
         while True:
-            _, frames = self.session.feed_identities(socket.recv_multipart())
-            header, _, metadata, content = map(json.loads, frames[1:5])  # type: ignore[arg-type]
-            message = {"header": header, "metadata": metadata, "content": content}
+            message = self._messages.receive(socket)
             self.set_parent([], message)  # type: ignore[no-untyped-call]
             self.streams.repair()
-            _run_handler(self.shell_handlers[header["msg_type"]](socket, [], message))
+            _run_handler(self.shell_handlers[message["header"]["msg_type"]](socket, [], message))
 
-    async def kernel_info_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """The host's check that the kernel is up. Bash's banner, which is left out, would start a process."""
-        # A fork copies each page that it first writes to. A spare has time for that, and a cell has not.
+    async def rehearsal_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        """A fork copies each page that it first writes to. An idle spare has time for that, and a cell has not."""
         _REHEARSAL_FILE.write_text(self.rehearsal)
         self.rehearse(_REHEARSAL_FILE)
         _REHEARSAL_FILE.unlink()
         usage.has_busy_process()
         usage.disk_is_full()
-        self.send_response(  # type: ignore[no-untyped-call]
-            stream, "kernel_info_reply", {"status": "ok", "implementation": self.implementation}
-        )
+        self.send_response(stream, "rehearsal_reply", {})  # type: ignore[no-untyped-call]
 
     async def shadow_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Before the first cell: would the workspace's files have changed what was preloaded?"""

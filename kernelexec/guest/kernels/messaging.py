@@ -39,6 +39,13 @@ class OrderedSession(Session):
     streams: Streams | None = None
     unconfirmed = 0
 
+    def frames_of(self, message: dict[str, Any], packed_content: bytes, mark: int) -> list[bytes]:
+        return self.serialize(message | {"content": packed_content, "metadata": {"mark": mark}})
+
+    def receive(self, socket: Any) -> dict[str, Any]:
+        _delimiter, _signature, header, _parent, metadata, content = map(bytes.decode, socket.recv_multipart())
+        return {"header": json.loads(header), "metadata": json.loads(metadata), "content": json.loads(content)}
+
     def send(self, stream: Any, msg_or_type: Any, content: Any = None, parent: Any = None, *_: Any, **__: Any) -> Any:
         message = msg_or_type if isinstance(msg_or_type, dict) else self.msg(msg_or_type, content, parent)
         if not (self.streams and self.streams.in_kernel):
@@ -48,8 +55,7 @@ class OrderedSession(Session):
         needs_confirmation = not message["msg_type"].endswith("_reply")
         with self.streams.lock:
             with _interrupts_held():  # One between two frames would leave half a message on the socket.
-                numbered = {"content": packed, "metadata": {"mark": self.streams.mark()}}
-                stream.send_multipart(self.serialize(message | numbered))
+                stream.send_multipart(self.frames_of(message, packed, self.streams.mark()))
                 self.unconfirmed += needs_confirmation
             while needs_confirmation and self.unconfirmed:  # An interrupt may have left an earlier one unread.
                 stream.recv()

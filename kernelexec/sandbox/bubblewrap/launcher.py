@@ -41,6 +41,7 @@ class Launcher:
         self.user = UNPRIVILEGED_USER if os.geteuid() == 0 else None  # Who it runs as, if not the host's user.
         self.packages_folder = image.folder / "packages"
         self.workdir_mounts = inner_mounts(settings) if settings.workdir else None
+        self.template_variables = base_environment(settings.cpus)
         self._image = image
         self._templates: dict[Template, RunningTemplate] = {}
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -141,7 +142,7 @@ class Launcher:
         request = {
             "do": "template",
             "command": [*guest_command("template"), json.dumps(template._asdict())],
-            "env": base_environment(self.settings.cpus),
+            "env": self.template_variables,
         }
         with theirs:
             await send(self._control, request, [theirs.fileno()])

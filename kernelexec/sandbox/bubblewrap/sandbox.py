@@ -106,7 +106,9 @@ class BubblewrapSandbox:
             for descriptor in cgroup_files:
                 theirs.callback(os.close, descriptor)
             # The request waits in the kernel's own socket, so that the template never holds it.
-            await send(control, request | {"affinity": self._affinity, "count_processes": not self._cgroup})
+            changed_variables = dict(request["env"].items() - self._launcher.template_variables.items())
+            own_part = {"affinity": self._affinity, "count_processes": not self._cgroup, "env": changed_variables}
+            await send(control, request | own_part)
             passed = [
                 control_far_end.fileno(),
                 stdout_far_end,

@@ -52,8 +52,11 @@ def read_counters(memory: bytes, pids: bytes) -> Counter[str]:
 
 
 def _write(path: str | Path, text: str) -> None:
-    with open(path, "wb", buffering=0) as file:
-        file.write(text.encode())
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)
 
 
 class Cgroup:
@@ -103,6 +106,7 @@ class Cgroup:
             for pause in _REMOVAL_PAUSES:
                 with ignoring(OSError, _log, "removing a cgroup"):
                     os.rmdir(folder)
+                    break
                 if not os.path.exists(folder):
                     break
                 await asyncio.sleep(pause)
