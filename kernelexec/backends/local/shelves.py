@@ -114,7 +114,7 @@ class Shelves:
         return Shelf(self._folder / str(next(self._numbers)) if self._is_writable else None, sets)
 
     async def take_back(self, shelf: Shelf) -> None:
-        """Once its sandbox has gone. No sandbox can write to one, and making and removing a folder waits for the disk."""
+        """Once its sandbox has gone. No sandbox can write to one, and removing a folder waits for the disk."""
         if shelf.is_untouched:
             self._untouched.append(shelf)
         else:
