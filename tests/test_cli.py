@@ -4,7 +4,7 @@ import subprocess
 
 import psutil
 import pytest
-from support import CLI, PNG, cli, eventually, processes_with
+from support import CLI, PNG, cli, eventually, processes_with, role_of
 
 
 @pytest.fixture(autouse=True)
@@ -90,9 +90,7 @@ def test_ctrl_c_kills_the_cell_and_a_run_pays_for_one_sandbox_and_no_preload():
         text=True,
     ) as run:
         assert run.stdout.readline() == "False\n"
-        assert (
-            sum(child.cmdline()[1:2] == ["--norc"] for child in psutil.Process(run.pid).children(recursive=True)) == 1
-        )
+        assert [*map(role_of, psutil.Process(run.pid).children(recursive=True))].count("pid 1") == 1
         run.send_signal(signal.SIGINT)
         assert (run.wait(10), run.stderr.read()) == (130, "")
     assert eventually(lambda: not processes_with("66.25"))

@@ -1,12 +1,16 @@
 """One story on two real nodes. It runs as a program of its own, as it needs a network namespace."""
 
 import contextlib
+import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import pytest
@@ -31,6 +35,17 @@ def nodes_used(box):
     return {node_of(result.raise_for_status()) for result in box.map(["import time; time.sleep(0.2)"] * 6)}
 
 
+def actors():
+    return [process for process in psutil.process_iter(["cmdline"]) if "ray::NodeActor" in str(process.info["cmdline"])]
+
+
+def requested_cpus():
+    """As the autoscaler reads them."""
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    return sum(bundle["CPU"] for bundle in json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]"))
+
+
 def story():
     from kernelexec.cluster import connect
 
@@ -40,14 +55,22 @@ def story():
             heard = []
             result = box.run("cat f; sleep 9", language="bash", files={"f": b"in\n"}, timeout=1, on_output=heard.append)
             assert (result.status, heard[0]) == ("timeout", "in\n")
-            with pytest.raises(kernelexec.InputError, match="tools="):
-                box.run("", tools={"f": lambda: 1})
+            called = box.run("print(where()); fail()", tools={"where": os.getpid, "fail": lambda: 1 / 0})
+            assert (called.stdout, called.error.message) == (
+                f"{os.getpid()}\n",
+                "fail: ZeroDivisionError: division by zero",
+            )
+            with box.session(tools={"double": lambda n: 2 * n}) as parent, parent.fork()[0] as branch:
+                assert branch.run("double(21)").output == "42\n"
             with pytest.raises(ZeroDivisionError):
                 box.run("echo; sleep 69.25", language="bash", on_output=lambda _: 1 / 0)
             assert eventually(lambda: not processes_with("69.25"))
 
             head, worker = node_of(result), start_node()
             assert eventually(lambda: len(nodes_used(box)) == 2, 90), "a node that joins is used"
+            with mock.patch("kernelexec.backends.ray.membership.IDLE_SECONDS", 0):
+                assert eventually(lambda: len(actors()) == 1, 30), "an idle node is let go"
+            assert eventually(lambda: len(nodes_used(box)) == 2, 90), "and is taken on again under load"
             sessions = {node_of(session.run("x = 7")): session for session in (box.session(), box.session())}
             kept, (lost,) = sessions.pop(head), sessions.values()
             assert kept.run("import sys; input(), sys.argv[1]", stdin="a", args=["b"]).output == "('a', 'b')\n"
@@ -86,6 +109,13 @@ def story():
             assert (revived.stdout, revived.state_lost, node_of(revived)) == ("8\n", True, head)
             assert kept.run("x").output == "7\n"
 
+        with connect(ADDRESS, workers=2, concurrency=4) as box, ThreadPoolExecutor(4) as pool:
+            assert eventually(lambda: box.run("") and len(actors()) == 2 and box.offer().settings.concurrency == 4, 60)
+            calls = [pool.submit(box.run, "import time; time.sleep(3)") for _ in range(4)]
+            assert eventually(lambda: requested_cpus() == 4), "the autoscaler is told of the load"
+            assert {call.result().status for call in calls} == {"ok"}
+            assert eventually(lambda: requested_cpus() == 0)
+
         with (
             serving("--ray", ADDRESS, token="t") as server,
             kernelexec.connect(server.url, token="t") as remote,
@@ -95,4 +125,7 @@ def story():
 
 
 if __name__ == "__main__":
-    story()
+    try:
+        story()
+    except Exception:  # Ray's own report would wait for the cluster, which has gone by then.
+        traceback.print_exc()

@@ -90,8 +90,6 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 def main(arguments: argparse.Namespace) -> int:
     settings = options.parking_defaults(arguments, "serve") | options.given_settings(arguments)
-    if arguments.ray and arguments.tools:
-        raise InputError("--tool cannot be used with --ray: a tool runs in the process that has the sandbox.")
     listener = _bound_socket(arguments.host, arguments.port)
     if arguments.ray:
         from kernelexec.cluster import connect_async

@@ -41,6 +41,7 @@ class Language:
     tool_usage: str  # Tells a model how to call the host's tools.
     notebook: NotebookForm
     preloads: tuple[Preload, ...] = ()  # The largest first.
+    warms_up_slowly: bool = False  # Its first value takes long to show, even with no library in use.
 
 
 def _python_write_file(name: str, content: str, executable: bool) -> list[str]:
@@ -123,6 +124,7 @@ R = Language(
         ends_kernel=re.compile(r"\bq(uit)?\("),
     ),
     preloads=(Preload(re.compile(rf"\b({'|'.join(_TIDYVERSE)})\b"), _TIDYVERSE),),
+    warms_up_slowly=True,
 )
 BASH = Language(
     name="bash",

@@ -57,6 +57,7 @@ class InterpreterKeywords(CallKeywords, total=False):
     queue_size: int | None
     max_sessions: int | None
     spares: int | None
+    workers: int | None
     cache_dir: StrPath | None
     state_dir: StrPath | None
     idle_timeout: float | None

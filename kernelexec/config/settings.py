@@ -171,6 +171,9 @@ class Settings(BaseModel):
     spares: Annotated[int, _POOL] = Field(
         default=2, ge=0, le=64, description="sandboxes kept ready for each kind of call"
     )
+    workers: Annotated[int | None, _POOL] = Field(
+        default=None, ge=0, le=256, description="processes that share out the calls (by default, as the load needs)"
+    )
     cache_dir: Annotated[
         Path, AfterValidator(values.absolute), Scope(Layer.INTERPRETER, is_private=True, is_path=True)
     ] = Field(default_factory=values.default_cache_dir, description="where images and packages live")

@@ -199,6 +199,7 @@ class Kernel:
                 if descriptor not in self._readers or not self._read(descriptor):
                     break
             self._forget(descriptor)
+        self._order.add_unsent(*self.process.unsent_output())
         self._order.end_text()
         self._release(everything=True)
         if self._sending and self._sending.cancel():

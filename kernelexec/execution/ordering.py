@@ -17,10 +17,11 @@ from kernelexec.common.sizes import MIB
 
 STREAMS = ("stdout", "stderr")
 STDOUT, STDERR = range(2)
-# A mark is this byte, which no UTF-8 text has, then the kernel's token, a number, and "b" if a cell begins.
+# A mark is this byte, which no UTF-8 text has, then the kernel's token, a number, and its kind: "." for a plain
+# one, "b" if a cell begins, and ">" and "<" for the place and size of a block from the kernel's shared buffer.
 _MARK_START = b"\xff"
 _MARK_DIGITS = 12
-_REST_OF_MARK = re.compile(rb"(\d{%d})([b.])" % _MARK_DIGITS)
+_REST_OF_MARK = re.compile(rb"(\d{%d})([.b><])" % _MARK_DIGITS)
 _LARGEST_STEP = 9  # An interrupt can skip a number. A larger step is a forgery.
 _MOST_HELD = 4 * MIB
 _ENTRY_BYTES = 200
@@ -37,6 +38,23 @@ class _Held(NamedTuple):
     item: Any
 
 
+class _Blocks:
+    """A block comes a second time if the kernel was interrupted or killed as it sent it."""
+
+    def __init__(self) -> None:
+        self.taken = 0  # Of all the bytes that have passed through the shared buffer.
+        self.place = 0  # Of the next byte to come.
+        self.remaining = 0  # Of the block that is coming.
+
+    def without_repeats(self, data: bytes) -> bytes:
+        size = min(len(data), self.remaining)
+        repeated = min(size, max(0, self.taken - self.place))
+        self.place += size
+        self.remaining -= size
+        self.taken = max(self.taken, self.place)
+        return data[repeated:]
+
+
 class Sequencer:
     def __init__(self, token: str) -> None:
         self.cells_begun = 0
@@ -46,6 +64,7 @@ class Sequencer:
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in STREAMS]
         self._held: list[_Held] = []
         self._held_size = 0
+        self._blocks = _Blocks()
         self._arrivals = itertools.count()
 
     def add_bytes(self, stream: int, data: bytes) -> None:
@@ -57,15 +76,27 @@ class Sequencer:
         self._add_text(stream, first_text)
         for piece in rest:
             mark = _REST_OF_MARK.match(piece)
-            if mark is None:
-                self._add_text(stream, self._prefix + piece)
-                continue
-            number = int(mark[1])
-            if 0 < number - self._reached[stream] <= _LARGEST_STEP:
-                self._reached[stream] = number
-            if mark[2] == b"b" and stream == STDOUT:
-                self.cells_begun += 1
-            self._add_text(stream, piece[mark.end() :])
+            if mark:
+                self._take_mark(stream, int(mark[1]), mark[2])
+            self._add_text(stream, piece[mark.end() :] if mark else self._prefix + piece)
+
+    def _take_mark(self, stream: int, number: int, kind: bytes) -> None:
+        if stream == STDOUT:
+            self._blocks.remaining = number if kind == b"<" else 0
+        if kind == b">":
+            self._blocks.place = number
+        elif kind != b"<" and 0 < number - self._reached[stream] <= _LARGEST_STEP:
+            self._reached[stream] = number
+        if kind == b"b" and stream == STDOUT:
+            self.cells_begun += 1
+
+    def add_unsent(self, place: int, data: bytes) -> None:
+        """What was in the kernel's shared buffer at its end. The pipe may have brought some of it."""
+        if data and place <= self._blocks.taken:  # Or the kernel lives, and the pipe had more than was read.
+            self._add_text(STDOUT, self._unfinished[STDOUT])
+            self._unfinished[STDOUT] = b""
+            self._blocks.place, self._blocks.remaining = place, len(data)
+            self._add_text(STDOUT, data)
 
     def _start_of_unfinished_mark(self, data: bytes) -> int:
         """Or the end of the data, if it does not end in the middle of one."""
@@ -74,6 +105,8 @@ class Sequencer:
         return start if could_be_mark else len(data)
 
     def _add_text(self, stream: int, data: bytes, *, final: bool = False) -> None:
+        if stream == STDOUT and self._blocks.remaining:
+            data = self._blocks.without_repeats(data)
         text = self._decoders[stream].decode(data, final) if data or final else ""
         if text:
             self._hold(self._reached[stream], len(text), STREAMS[stream], text)

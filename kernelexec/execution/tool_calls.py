@@ -135,9 +135,14 @@ class ToolServer:
                 raise ToolRefusedError(f"The result of {name} is over {size_text(MAX_TOOL_BYTES)}.")
         except Exception as error:
             _log.debug("The tool %s failed with %s", logged_name, error_name(error))
-            reason = str(error) if isinstance(error, ToolRefusedError) else f"{name}: {type(error).__name__}: {error}"
-            return b"null", " ".join(reason[:_LONGEST_ERROR].encode(errors="replace").decode().split())
+            return b"null", reason_for(name, error)
         return answer, None
+
+
+def reason_for(name: str, error: Exception) -> str:
+    """What the cell is told of a tool's failure, as one line."""
+    reason = str(error) if isinstance(error, ToolRefusedError) else f"{name}: {type(error).__name__}: {error}"
+    return " ".join(reason[:_LONGEST_ERROR].encode(errors="replace").decode().split())
 
 
 async def _skip_line(reader: asyncio.StreamReader) -> None:

@@ -13,3 +13,5 @@ INTERRUPT, ASK_POSITION, KILL_KERNEL = b"i", b"p", b"x"
 KILL_ALL = b"k"
 # Between the host and a template. A kernel with a supervisor needs no number, as the template does not report its end.
 TEMPLATE_IS_READY, SUPERVISED = b"ready", b"-"
+# The file of kernels/python/shared_buffer.py. No UTF-8 text has the filler.
+UNSENT_HEADER, UNSENT_BYTES, UNSENT_FILLER = 8, 8192, b"\xff"

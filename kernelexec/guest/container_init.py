@@ -12,18 +12,15 @@ import os
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import traceback
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from . import container_files, home, linux, seccomp, wire
-from .constants import GUEST_FOLDER
+from . import container_files, home, linux, seccomp, supervisor, wire
 
 _SOCKET = Path("/run/host/init")
-_SUPERVISOR = f"import sys; sys.path[0] = {GUEST_FOLDER!r}; import kernelexec_guest.supervisor as s; s.in_container()"
 _KERNEL_CONNECTIONS = ("control", "shell", "iopub", "stdout", "stderr")
 _HAS_WORKDIR = "with-workdir" in sys.argv
 _READY = b"\n"
@@ -82,8 +79,8 @@ def _start_supervisor(request: dict[str, Any]) -> tuple[Any, ...]:
     control, control_far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     stdout, stdout_far_end = os.pipe()
     stderr, stderr_far_end = os.pipe()
-    command = [sys.executable, "-S", "-c", _SUPERVISOR]
-    subprocess.Popen(command, stdin=control_far_end.fileno(), stdout=stdout_far_end, stderr=stderr_far_end)
+    if os.fork() == 0:  # Starting another Python would take far longer.
+        supervisor.in_container(control_far_end.fileno(), stdout_far_end, stderr_far_end)
     for descriptor in (control_far_end.detach(), stdout_far_end, stderr_far_end):
         os.close(descriptor)
     control.send(json.dumps(request, ensure_ascii=False).encode())
@@ -189,7 +186,7 @@ async def _serve() -> None:
 
 def main() -> None:
     try:
-        linux.hide_memory()
+        linux.set_dumpable(False)
         linux.load_filter(seccomp.program(has_cgroup=True))
         if _HAS_WORKDIR:
             linux.load_filter(seccomp.workdir_program())

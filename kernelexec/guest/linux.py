@@ -174,9 +174,9 @@ class ChildSignals:
         libc.sigprocmask(signal.SIG_UNBLOCK, _SIGCHLD_ONLY, None)
 
 
-def hide_memory() -> None:
-    """Close this process's memory and descriptors to others of the same user."""
-    _checked("prctl", _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
+def set_dumpable(is_dumpable: bool) -> None:
+    """Whether this process's memory and descriptors are open to others of the same user."""
+    _checked("prctl", _prctl(_PR_SET_DUMPABLE, is_dumpable, 0, 0, 0))
 
 
 def wake_on_signals() -> int:

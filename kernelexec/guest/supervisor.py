@@ -1,6 +1,7 @@
 """Starts a kernel. Where it has a supervisor, that passes on the host's signals, and reports how the kernel ended."""
 
 import contextlib
+import gc
 import json
 import os
 import select
@@ -29,11 +30,12 @@ def start_unsupervised(
 ) -> None:
     """This process becomes the kernel. The host is given what it needs to do a supervisor's work."""
     position = _nameless_file(f"/run/{request['token']}")
+    unsent = _nameless_file(f"/run/{request['token']}", flags=0)
     pidfd = linux.pidfd_open(os.getpid())
-    shell, iopub = _connect(control, position, pidfd)
+    shell, iopub = _connect(control, position, unsent, pidfd)
     os.close(pidfd)
     control.close()
-    _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position]}, kernel)
+    _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position, unsent]}, kernel)
 
 
 def _connect(control: socket.socket, *also_for_host: int) -> tuple[int, int]:
@@ -91,9 +93,9 @@ def _listener_and_connection() -> tuple[int, int]:
     return listener.detach(), connection.detach()
 
 
-def _nameless_file(path: str) -> int:
+def _nameless_file(path: str, flags: int = os.O_APPEND) -> int:
     """Seccomp may refuse memfd, and gVisor has no O_TMPFILE."""
-    descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | os.O_APPEND)
+    descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | flags)
     os.unlink(path)
     return descriptor
 
@@ -119,14 +121,16 @@ def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: Lo
         os._exit(1)
 
 
-def in_container() -> None:
-    """The supervisor as a program, given its control socket as stdin and the kernel's streams as its own."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    control, stdout, stderr = map(os.dup, (0, 1, 2))
-    for descriptor in (0, 1, 2):
-        os.dup2(os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC), descriptor)
-    with contextlib.suppress(PermissionError):  # gVisor kills the whole container instead.
-        join.be_first_oom_victim()
-    channel = socket.socket(fileno=control)
-    request, _ = wire.receive(channel)
-    supervise(channel, stdout, stderr, request, None)
+def in_container(control: int, stdout: int, stderr: int) -> None:
+    """In a fork of the container's pid 1, which ends here."""
+    with wire.answering(control) as channel:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        gc.freeze()  # Pid 1's sockets would otherwise close their numbers again as they were freed.
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, control, stdout, stderr}:
+            with contextlib.suppress(OSError):  # One was the listing's own.
+                os.close(descriptor)
+        linux.set_dumpable(True)
+        with contextlib.suppress(PermissionError):  # gVisor kills the whole container instead.
+            join.be_first_oom_victim()
+        request, _ = wire.receive(channel)
+        supervise(channel, stdout, stderr, request, None)

@@ -51,6 +51,9 @@ class KernelProcess(Protocol):
     def warn_of_kill(self) -> None:
         """A kernel that is asked for its position a second time writes out what it can."""
 
+    def unsent_output(self) -> tuple[int, bytes]:
+        """What lies in the buffer that it shares with the host, after its place among all that has passed there."""
+
     def close(self) -> None:
         """Kill it, if it has not ended."""
 
@@ -130,7 +133,7 @@ class Sandbox(Protocol):
 
 
 class Runtime(Protocol):
-    forks: bool  # Whether kernels come from templates, so that preloading pays.
+    forks: bool  # Whether kernels come from templates, so that what is preloaded is loaded only once.
 
     @property
     def is_alive(self) -> bool: ...

@@ -67,6 +67,10 @@ class SupervisedProcess:
     def warn_of_kill(self) -> None:
         try_send(self._control, ASK_POSITION)
 
+    def unsent_output(self) -> tuple[int, bytes]:
+        """It writes each line at once."""
+        return 0, b""
+
     def close(self) -> None:
         """The supervisor kills its kernel once the host hangs up."""
         if self._control.fileno() >= 0:

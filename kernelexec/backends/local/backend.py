@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from kernelexec.backends.local import templates
 from kernelexec.backends.local.call import run_call
-from kernelexec.backends.local.capacity import Capacity
+from kernelexec.backends.local.capacity import Capacity, most_workers
 from kernelexec.backends.local.claimed import ClaimedSandbox, NeverRanError
 from kernelexec.backends.local.runtimes import Runtimes
 from kernelexec.backends.local.workspace import check_room, memory_for
 from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.sizes import machine_cpus
+from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.config.packages import R_PREFIX
@@ -33,6 +34,8 @@ from kernelexec.sandbox.protocol import Template
 if TYPE_CHECKING:
     from kernelexec.backends.local.session import LocalSession
     from kernelexec.backends.local.staging import Staged
+    from kernelexec.backends.local.workers import Workers
+    from kernelexec.sandbox.limits.ledger import Ledger
     from kernelexec.snapshots.manifest import Manifest
 
 _T = TypeVar("_T")
@@ -40,6 +43,7 @@ _log = logging.getLogger(__name__)
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.02
 _STARTS_A_CPU = 4
+_CALLS_BEFORE_WORKERS = 20
 _WANTED_DESCRIPTORS = 16384  # Each sandbox takes about ten, and the usual soft limit is 1,024.
 
 
@@ -49,15 +53,19 @@ def _allow_more_descriptors() -> None:
 
 
 class LocalBackend:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger | None = None) -> None:
+        """A worker is given the `ledger` of its interpreter."""
         _allow_more_descriptors()
         self.settings = settings
         self._capacity = Capacity(settings)
-        self._budget = MemoryBudget(settings.total_memory)
+        self._budget = MemoryBudget(settings.total_memory, ledger)
+        self._workers: Workers | None = None
+        self._may_have_workers = most_workers(settings) > 0
         self._runtimes = Runtimes(self._budget)
         self._budget.drop_spares = self._runtimes.drop_spares
         self._claimed: set[ClaimedSandbox] = set()
         self._session_count = 0
+        self._call_count = 0
         self._image_records: dict[str, ImageRecord] = {}
 
     def check(self, request: SandboxRequest) -> None:
@@ -90,24 +98,45 @@ class LocalBackend:
         settings = self._settings_for(request)
         async with self._runtimes.pool_for(settings) as pool:
             await pool.warm(templates.for_cell(settings.language, code), settings)
+        workers = self._workers_if_due()
+        members = await workers.started() if workers else []
+        await asyncio.gather(*(member.invoke(None, "warm", code=code, request=request) for member in members))
+
+    def _workers_if_due(self) -> Workers | None:
+        """A program that makes a few calls does not pay for their import."""
+        is_due = self.settings.workers or self._call_count > _CALLS_BEFORE_WORKERS
+        if self._workers is None and self._may_have_workers and is_due:
+            from kernelexec.backends.local.workers import Workers
+
+            self._workers = Workers(self.settings, self._capacity.size, self._budget)
+        return self._workers
 
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
         settings = self._settings_for(request)
-        template = templates.for_cell(settings.language, source.code)
-
-        async def attempt() -> Result:
-            sandbox = await self._claim(template, settings, request)
-            try:
-                return await run_call(sandbox, source, settings, listener)
-            finally:
-                await sandbox.close()
-
+        self._call_count += 1
         async with self._capacity.turn():
-            return await _with_retries(attempt)
+            workers = self._workers_if_due()
+            worker = workers.choose() if workers else None
+            if worker:
+                # A worker that is short of memory cannot park a session to make room, and this process can.
+                with ignoring(CapacityError, _log, "giving a call to a worker"):
+                    result: Result = await worker.invoke(
+                        None, "call", source=source, request=request, listener=listener
+                    )
+                    return result
+            return await _with_retries(lambda: self._attempt_call(source, settings, request, listener))
+
+    async def _attempt_call(
+        self, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
+    ) -> Result:
+        sandbox = await self._claim(templates.for_cell(settings.language, source.code), settings, request)
+        try:
+            return await run_call(sandbox, source, settings, listener)
+        finally:
+            await sandbox.close()
 
     async def open(self, request: SandboxRequest) -> LocalSession:
         settings = self._settings_for(request)
-        self._check_room_for(1)
         return await self._open(templates.for_session(settings.language), settings, request)
 
     def _check_room_for(self, count: int) -> None:
@@ -183,7 +212,10 @@ class LocalBackend:
         return branches
 
     async def image_record(self, image_id: str) -> ImageRecord | None:
-        return self._image_records.get(image_id)
+        record = self._image_records.get(image_id)
+        for worker in self._workers.ready() if self._workers else ():
+            record = record or await worker.invoke(None, "image_record", image_id=image_id)
+        return record
 
     async def trouble(self) -> str | None:
         return self._runtimes.trouble(self.settings)
@@ -218,8 +250,11 @@ class LocalBackend:
 
     async def close(self) -> None:
         self._runtimes.refuse_new_work()
+        self._may_have_workers = False
         for sandbox in list(self._claimed):
             await sandbox.close()
+        if self._workers:
+            await self._workers.close()
         await self._runtimes.close()
         await self._budget.close()
 

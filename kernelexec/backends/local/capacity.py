@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import AsyncIterator
+
+from pydantic import ByteSize
 
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.config import Settings
@@ -14,12 +17,34 @@ from kernelexec.sandbox.limits.hierarchy import enclosing_limits, physical_memor
 
 _log = logging.getLogger(__name__)
 _MOST_CELLS_A_CPU = 4
+_CPUS_A_LOOP = 4  # That the quickest calls keep busy, when one loop does nothing else.
 
 
 def _default_concurrency(settings: Settings) -> int:
     """As many as could all reach their memory limit."""
     memory = min([settings.total_memory or physical_memory(), *enclosing_limits().values()])
     return max(1, min(_MOST_CELLS_A_CPU * machine_cpus(), memory // settings.memory))
+
+
+def loops_for(cpus: int) -> int:
+    return cpus // _CPUS_A_LOOP
+
+
+def most_workers(settings: Settings) -> int:
+    if settings.workers is not None:
+        return settings.workers
+    loops = loops_for(machine_cpus())
+    return loops if loops > 1 else 0
+
+
+def share_of(settings: Settings, parts: int) -> Settings:
+    """For one of several backends that divide a machine's limits between them."""
+    whole = {name: getattr(settings, name) for name in ("queue_size", "max_sessions")}
+    whole["concurrency"] = settings.concurrency or _default_concurrency(settings)
+    shares: dict[str, int] = {name: math.ceil(value / parts) for name, value in whole.items()}
+    if settings.total_memory:
+        shares["total_memory"] = ByteSize(settings.total_memory // parts)
+    return settings.model_copy(update=shares | {"workers": 0})
 
 
 class Capacity:

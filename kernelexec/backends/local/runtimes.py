@@ -7,6 +7,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Hashable
 
+from kernelexec.backends.local.container_spares import ContainerSparePool
 from kernelexec.backends.local.factory import SandboxFactory
 from kernelexec.backends.local.spares import SparePool
 from kernelexec.common.tasks import BackgroundTasks
@@ -107,7 +108,9 @@ class Runtimes:
 
 
 async def _start(settings: Settings, budget: MemoryBudget) -> SparePool:
-    return SparePool(SandboxFactory(await start_runtime(settings), settings.workdir, budget), settings.spares)
+    factory = SandboxFactory(await start_runtime(settings), settings.workdir, budget)
+    pool_class = SparePool if factory.runtime.forks else ContainerSparePool
+    return pool_class(factory, settings.spares)
 
 
 async def _stop(start: asyncio.Task[SparePool]) -> None:

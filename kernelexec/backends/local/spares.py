@@ -51,20 +51,20 @@ class SparePool:
         self._is_behind = False  # Calls come faster than spares are made, so CPU counts for more than latency.
         self._queues: dict[Hashable, _Queue] = {}  # The least recently used first.
 
-    def _usable(self, wanted: Template) -> Template:
-        """Preloading pays only where many kernels are forked from one template."""
-        return wanted if self._count and self.factory.runtime.forks else templates.bare(wanted.language)
+    def _usable(self, wanted: Template, settings: Settings) -> Template:
+        """Preloading pays only if it is done ahead."""
+        return wanted if self._count else templates.bare(wanted.language)
 
     def ready_template(self, wanted: Template, settings: Settings) -> Template:
         """Importing what one cell needs is quicker than waiting for a large template to start."""
-        template = self._usable(wanted)
+        template = self._usable(wanted, settings)
         if self._count and not self.factory.runtime.is_warm(template):
             self._refill(template, settings)
             return templates.light(template.language)
         return template
 
     def _queue(self, template: Template, settings: Settings) -> _Queue:
-        kind = (template, key_of(settings, Layer.SANDBOX), *variables_read_at_start(settings).items())
+        kind = kind_of(template, settings)
         queue = self._queues.pop(kind, deque())
         self._queues[kind] = queue
         if len(self._queues) > _KINDS_KEPT:
@@ -92,7 +92,7 @@ class SparePool:
         await self.factory.install_packages(settings)
         self._is_behind = False
         for attempt in range(1, _WARM_ATTEMPTS + 1):
-            failure = await self._fill(self._usable(wanted), settings)
+            failure = await self._fill(self._usable(wanted, settings), settings)
             if failure is None:
                 return
             if attempt == _WARM_ATTEMPTS or not self.factory.runtime.is_alive:
@@ -172,6 +172,11 @@ class SparePool:
         await self.factory.runtime.stop()
         await self.cleanup.wait()
         await self.factory.close()
+
+
+def kind_of(template: Template, settings: Settings) -> Hashable:
+    """Equal for calls that can use the same spare."""
+    return (template, key_of(settings, Layer.SANDBOX), *variables_read_at_start(settings).items())
 
 
 async def _close_when_made(task: asyncio.Task[Spare], factory: SandboxFactory) -> None:

@@ -22,6 +22,11 @@ def light(language: str) -> Template:
     return Template(language)
 
 
+def gains_by_preloading(template: Template) -> bool:
+    """Enough to be worth a spare of its own, where there is no template to fork."""
+    return bool(template.libraries) or LANGUAGES[template.language].warms_up_slowly
+
+
 def for_cell(language: str, code: str) -> Template:
     for preload in LANGUAGES[language].preloads:
         if preload.mentions.search(code, 0, _CHARACTERS_SEARCHED):

@@ -9,28 +9,22 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, BinaryIO, TypeVar
 
-import ray
-from ray.exceptions import RayError
-
 from kernelexec.backends.local.backend import LocalBackend
+from kernelexec.backends.nodes.member import Member
+from kernelexec.backends.nodes.session import NodeSession, loaded
 from kernelexec.backends.protocol import Offer, SandboxRequest
-from kernelexec.backends.ray.member import Member
-from kernelexec.backends.ray.session import RaySession, loaded
+from kernelexec.backends.ray.membership import Membership
 from kernelexec.common.tasks import detached_task
-from kernelexec.common.telemetry import ignoring
-from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import CapacityError, InputError, KernelExecError, RemoteError
+from kernelexec.errors import CapacityError, RemoteError
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
 from kernelexec.snapshots.manifest import Manifest
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
-_WATCH_SECONDS = 1
 _READY_POLL_SECONDS = 0.05
 _EMPTY_CLUSTER_SECONDS = 30
-_CLOSE_SECONDS = 10
 
 
 def _load_with_sessions(member: Member) -> float:
@@ -40,39 +34,18 @@ def _load_with_sessions(member: Member) -> float:
 class RayBackend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._given_settings = settings.model_dump(exclude_unset=True)  # Each node has its own defaults.
         self._checker = LocalBackend(settings)  # It never starts a sandbox.
-        self._members: dict[str, Member] = {}
+        self._members = Membership(settings)
         self._watching: asyncio.Task[None] | None = None
 
     def check(self, request: SandboxRequest) -> None:
-        if request.toolbox:
-            raise InputError("tools= cannot be used on a Ray cluster: a tool runs in the process that has the sandbox.")
         self._checker.check(request)
 
-    async def _watch_nodes(self) -> None:
-        while True:
-            with ignoring(RayError, _log, "listing the cluster's nodes"):
-                self._update_members(await in_thread(ray.nodes))
-            for member in self._members.values():
-                member.probe_if_not_ready()
-            await asyncio.sleep(_WATCH_SECONDS)
-
-    def _update_members(self, nodes: list[dict[str, Any]]) -> None:
-        # A node without CPUs, as a head often is, is not meant to do work.
-        workers = {node["NodeID"]: node for node in nodes if node["Alive"] and node["Resources"].get("CPU")}
-        for node_id in self._members.keys() - workers.keys():
-            self._members[node_id].has_left = True
-        self._members = {
-            node_id: self._members.get(node_id) or Member(node, self._given_settings)
-            for node_id, node in workers.items()
-        }
-
     async def _ready_members(self) -> list[Member]:
-        self._watching = self._watching or detached_task(self._watch_nodes())
+        self._watching = self._watching or detached_task(self._members.watch())
         started = time.monotonic()
         while True:
-            members = list(self._members.values())
+            members = list(self._members)
             ready = [member for member in members if member.pool_size]
             if ready:
                 return ready
@@ -89,13 +62,13 @@ class RayBackend:
             try:
                 return await work(member)
             except CapacityError:
-                _log.info("The Ray node %s is full, so the next is tried", member.name)
+                _log.info("%s is full, so the next is tried", member.title)
         return await work(last)
 
     async def offer(self, request: SandboxRequest) -> Offer:
         self.check(request)
         offer = await self._checker.offer(request)
-        pool_size = sum(member.pool_size for member in self._members.values())
+        pool_size = sum(member.pool_size for member in self._members)
         of_nodes = {"concurrency": pool_size or offer.settings.concurrency, "total_memory": self.settings.total_memory}
         return replace(offer, settings=offer.settings.model_copy(update=of_nodes))
 
@@ -106,21 +79,27 @@ class RayBackend:
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
         self.check(request)
         request = replace(request, files=await loaded(request.files))
-        result: Result = await self._on_least_loaded(
-            lambda member: member.running_calls / member.pool_size,
-            lambda member: member.invoke(None, "call", source=source, request=request, listener=listener),
-        )
+        self._members.note_demand(1)
+        try:
+            result: Result = await self._on_least_loaded(
+                lambda member: member.running_calls / member.pool_size,
+                lambda member: member.invoke(None, "call", source=source, request=request, listener=listener),
+            )
+        finally:
+            self._members.note_demand(-1)
         return result
 
-    async def open(self, request: SandboxRequest) -> RaySession:
+    async def open(self, request: SandboxRequest) -> NodeSession:
         request = replace(request, files=await loaded(request.files))
-        return await self._on_least_loaded(_load_with_sessions, lambda member: RaySession(member).open(request))
+        return await self._on_least_loaded(
+            _load_with_sessions, lambda member: NodeSession(member, request.toolbox).open(request)
+        )
 
-    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> RaySession:
+    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> NodeSession:
         self.check(request)
         request = replace(request, files=await loaded(request.files))
         return await self._on_least_loaded(
-            _load_with_sessions, lambda member: RaySession(member).resume(request, snapshot, manifest)
+            _load_with_sessions, lambda member: NodeSession(member, request.toolbox).resume(request, snapshot, manifest)
         )
 
     async def image_record(self, image_id: str) -> dict[str, Any] | None:
@@ -131,7 +110,7 @@ class RayBackend:
         return None
 
     async def trouble(self) -> str | None:
-        is_any_ready = any(member.pool_size for member in self._members.values())
+        is_any_ready = any(member.pool_size for member in self._members)
         return None if is_any_ready or not self._watching else "no node of the cluster is ready"
 
     def add_parker(self, park_one: Callable[[], Awaitable[bool]]) -> None:
@@ -140,7 +119,4 @@ class RayBackend:
     async def close(self) -> None:
         if self._watching:
             self._watching.cancel()
-        for member in self._members.values():
-            with ignoring((KernelExecError, TimeoutError), _log, "closing a node's sandboxes"):
-                await asyncio.wait_for(member.invoke(None, "close"), _CLOSE_SECONDS)
-            member.kill()
+        await self._members.close()

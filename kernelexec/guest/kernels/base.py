@@ -156,7 +156,7 @@ class CellKernel(Kernel):
         self.send_response(self.iopub_socket, "display_data", {"data": data, "metadata": metadata or {}})  # type: ignore[no-untyped-call]
 
     def serve(self, request: dict[str, Any]) -> NoReturn:
-        shell, iopub, self.position = request["descriptors"]
+        shell, iopub, self.position = request["descriptors"][:3]
         self.streams = self._messages.streams = Streams(request["token"])
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to child processes.

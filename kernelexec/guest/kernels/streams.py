@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+from ..constants import UNSENT_BYTES
 from ..linux import libc
 
 _NAMES = ("<stdout>", "<stderr>")
@@ -65,7 +66,7 @@ class Streams:
         stdout.name, stderr.name = _NAMES
         stderr.streams = self
         files: list[Any] = [
-            io.TextIOWrapper(io.BufferedWriter(stdout), "utf-8", "surrogateescape", line_buffering=True),
+            io.TextIOWrapper(io.BufferedWriter(stdout, UNSENT_BYTES), "utf-8", "surrogateescape", line_buffering=True),
             io.TextIOWrapper(stderr, "utf-8", "backslashreplace", write_through=True),
         ]
         self._files = files
@@ -101,6 +102,13 @@ class Streams:
             os.write(pipe, mark)
         return self._marks
 
+    def stdout_is_the_pipe(self) -> bool:
+        return os.path.sameopenfile(1, self._pipes[0])
+
+    def mark_block(self, start: int, size: int) -> None:
+        """The next bytes of stdout have this place among all that have come from the shared buffer."""
+        os.write(self._pipes[0], b"%b%012d>%b%012d<" % (self._prefix, start, self._prefix, size))
+
     def write_error(self, data: bytes) -> None:
         if not self.in_kernel:
             return write_all(2, data)
@@ -119,7 +127,7 @@ def _is_spent(file: Any) -> bool:
         return True
 
 
-def write_all(descriptor: int, data: bytes | bytearray) -> None:
+def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
 

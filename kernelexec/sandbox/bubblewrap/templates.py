@@ -12,7 +12,16 @@ from collections.abc import Callable, Sequence
 
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
-from kernelexec.guest.constants import ASK_POSITION, INTERRUPT, KILL_KERNEL, SUPERVISED, TEMPLATE_IS_READY
+from kernelexec.guest.constants import (
+    ASK_POSITION,
+    INTERRUPT,
+    KILL_KERNEL,
+    SUPERVISED,
+    TEMPLATE_IS_READY,
+    UNSENT_BYTES,
+    UNSENT_FILLER,
+    UNSENT_HEADER,
+)
 from kernelexec.guest.position import read_position
 from kernelexec.sandbox.descriptors import has_hung_up, send, try_send
 from kernelexec.sandbox.protocol import KILLED
@@ -70,10 +79,13 @@ class RunningTemplate:
 class UnsupervisedProcess:
     """A sandbox's first kernel. Pid 1 passes on the signals, so the kernel can outlive its template."""
 
-    def __init__(self, lifeline: socket.socket, ending: Ending, position: io.FileIO, pidfd: io.FileIO) -> None:
+    def __init__(
+        self, lifeline: socket.socket, ending: Ending, position: io.FileIO, unsent: io.FileIO, pidfd: io.FileIO
+    ) -> None:
         self._lifeline = lifeline
         self._ending = ending
         self._position = position
+        self._unsent = unsent
         self._pidfd = pidfd
         self._is_orphaned = False
 
@@ -91,7 +103,7 @@ class UnsupervisedProcess:
 
     def _on_orphans_end(self) -> None:
         """Only a parent is told the exit code."""
-        self.close()
+        self._ending.get_loop().remove_reader(self._pidfd.fileno())
         self._on_exit(KILLED)
 
     def interrupt(self) -> None:
@@ -106,6 +118,11 @@ class UnsupervisedProcess:
     def warn_of_kill(self) -> None:
         try_send(self._lifeline, ASK_POSITION)
 
+    def unsent_output(self) -> tuple[int, bytes]:
+        content = os.pread(self._unsent.fileno(), UNSENT_HEADER + UNSENT_BYTES, 0)
+        place = int.from_bytes(content[:UNSENT_HEADER])
+        return place, content[UNSENT_HEADER:].rstrip(UNSENT_FILLER)
+
     def close(self) -> None:
         if self._pidfd.closed:
             return
@@ -114,8 +131,8 @@ class UnsupervisedProcess:
             self._ending.get_loop().remove_reader(self._pidfd.fileno())
         if not has_hung_up(self._lifeline):
             try_send(self._lifeline, KILL_KERNEL)
-        self._pidfd.close()
-        self._position.close()
+        for file in (self._pidfd, self._position, self._unsent):
+            file.close()
 
 
 def _read_and_close(position: int) -> str:

@@ -88,6 +88,8 @@ class Container:
 
     async def start_kernel(self, template: Template, request: dict[str, Any]) -> KernelEnds:
         request = request | {"count_processes": self._engine.is_gvisor}
+        if template.is_warmed_up:
+            request["preload"] = template.libraries
         with contextlib.ExitStack() as on_failure:
             ends = []
             for part in _KERNEL_CONNECTIONS:

@@ -17,6 +17,7 @@ from kernelexec.common.threads import in_thread
 from kernelexec.errors import CapacityError
 from kernelexec.sandbox.limits import hierarchy
 from kernelexec.sandbox.limits.accounts import LEAST_GROWTH, Account
+from kernelexec.sandbox.limits.ledger import Ledger
 from kernelexec.sandbox.protocol import Sandbox
 
 _log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ class MemoryBudget:
     Near its end, so is the one that has crept up the most.
     """
 
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, ledger: Ledger | None = None) -> None:
+        self.ledger = ledger  # Shared with the budgets of an interpreter's workers, if it has any.
         self.drop_spares: Callable[[], None] = lambda: None
         self.parkers: list[Callable[[], Awaitable[bool]]] = []  # Each parks one idle session, if it has any.
         self._total = total
@@ -74,6 +76,11 @@ class MemoryBudget:
     def is_tight(self) -> bool:
         return self._room < 2 * self._margin
 
+    @property
+    def is_any_active(self) -> bool:
+        """Whether a cell is running, or has only just ended."""
+        return any(account.is_active for account in self._accounts.values())
+
     def open_account(self, sandbox: Sandbox) -> Account:
         self._accounts[sandbox] = Account(sandbox, sandbox.kill_processes)
         if self._watching is None or self._watching.done():
@@ -85,6 +92,8 @@ class MemoryBudget:
 
     def close_account(self, sandbox: Sandbox) -> None:
         del self._accounts[sandbox]
+        if self.ledger and not self._accounts:  # Nothing is measured from now on.
+            self.ledger.total_with(0)
 
     def room_for_host(self) -> int:
         """What this process can take before Linux would have to kill something."""
@@ -100,6 +109,8 @@ class MemoryBudget:
 
     def _room_beside(self, accounts: list[Account]) -> int:
         self._used = sum(account.used for account in accounts)
+        if self.ledger:
+            self._used = self.ledger.total_with(self._used)
         room = self._left_by_system(accounts) - self._reserve
         return min(room, self._total - self._used) if self._total else room
 
@@ -138,9 +149,8 @@ class MemoryBudget:
                 self.drop_spares()
                 if self.parkers and not self._making_room.locked():
                     self._tasks.start(self._make_room(2 * self._margin))
-            is_any_active = any(account.is_active for account in self._accounts.values())
             safe_seconds = (self._room - self._margin / 2) / (_GROWTH_A_CPU * machine_cpus())
-            shortest = _SHORTEST_PAUSE if is_any_active else _SHORTEST_IDLE_PAUSE
+            shortest = _SHORTEST_PAUSE if self.is_any_active else _SHORTEST_IDLE_PAUSE
             await asyncio.sleep(min(max(safe_seconds, shortest), _LONGEST_PAUSE))
 
     def _stop_the_grower(self) -> None:

@@ -26,7 +26,9 @@ from ..snapshots.journal import Journal
 from ..snapshots.parts import Part
 from ..snapshots.steps import SaveState
 from ..snapshots.worker import Attempt
+from ..streams import set_aside
 from . import script_end, tools, tracebacks
+from .bursts import Bursts
 from .libraries import Libraries
 from .patches import listings, standard_library
 from .patches.matplotlib import show_open_figures
@@ -52,6 +54,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         listings.patch()
         self._libraries = Libraries(self._note_unfit_patch)
         self._on_interrupt: Any = signal.default_int_handler
+        self._bursts: Bursts | None = None
         self._had_stdin = False
         self._cell_is_running = False
         self._is_past_deadline = False
@@ -85,6 +88,9 @@ class PythonKernel(CellKernel, IPythonKernel):
 
     def enter(self, request: dict[str, Any]) -> None:
         self.shell.displayhook.pub_socket = self.shell.display_pub.pub_socket = self.iopub_socket
+        for unsent_file in request["descriptors"][3:]:  # Only a host that outlives the kernel's death is given one.
+            self._bursts = Bursts(self.streams, set_aside(unsent_file))
+            os.close(unsent_file)
         self._libraries.make_fresh(request["cpus"])
         sys.path[:] = [path for path in sys.path if path != GUEST_FOLDER]
         sys.path.insert(0, WORKSPACE)
@@ -128,7 +134,11 @@ class PythonKernel(CellKernel, IPythonKernel):
         self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
         self._is_past_deadline = False
         self._cell_is_running = True
+        if self._bursts:
+            self._bursts.watch()
         outcome = self._guarded(self._execute, cell)
+        if self._bursts:
+            self._bursts.stop()
         self._cell_is_running = False
         if not self.streams.in_kernel:
             self._end_forked_child(outcome)

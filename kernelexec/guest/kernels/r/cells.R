@@ -133,9 +133,9 @@ preload <- function(libraries) {
   # Or each fork would compile them for itself.
   own <- environment(preload)
   for (name in ls(own)) if (typeof(own[[name]]) == "closure") own[[name]] <- compiler::cmpfun(own[[name]])
-  # Each function of a package is unpacked from the disk on its first use.
-  for (package in c("base", "utils", "stats")) eapply(asNamespace(package), force, all.names = TRUE)
   preload_hidden(function() {
+    # Each function of a package is unpacked from the disk on its first use.
+    for (package in c("base", "utils", "stats")) eapply(asNamespace(package), force, all.names = TRUE)
     present <- vapply(c("repr", "IRdisplay", libraries), requireNamespace, TRUE, quietly = TRUE)
     for (value in list(1.5, "warm", utils::head(datasets::iris), diag(2L), table(1L), list(1L))) rich_forms(value)
     if (isTRUE(present["ggplot2"])) warm_up_ggplot()

@@ -1,4 +1,4 @@
-"""The actor on each node: the local backend, with ids in place of its objects."""
+"""What runs in a node's own process: its backend, with ids in place of its objects."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from kernelexec.backends.local.backend import LocalBackend
+from kernelexec.backends.nodes.tool_relay import News, RelayedToolbox, ToolMailbox
 from kernelexec.backends.output_queue import OutputQueue
-from kernelexec.backends.protocol import BackendSession, SandboxRequest
+from kernelexec.backends.protocol import BackendSession, SandboxRequest, SessionBackend
 from kernelexec.common.threads import in_thread
-from kernelexec.config import load_settings
 from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.result import Chunk, Lost
 from kernelexec.snapshots.file import Writer, failing_as
@@ -35,9 +34,10 @@ class _Stream:
         self.output.wake = self.news.set
 
 
-class NodeActor:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._backend = LocalBackend(load_settings(**settings))
+class Node:
+    def __init__(self, backend: SessionBackend) -> None:
+        self._backend = backend
+        self._tool_calls = ToolMailbox()
         self._sessions: dict[str, BackendSession] = {}
         # Those on their way to or from the caller, by the session's id.
         self._snapshots: defaultdict[str, BinaryIO] = defaultdict(tempfile.TemporaryFile)
@@ -51,6 +51,9 @@ class NodeActor:
         """Call a method of the backend or of a session. Our errors are returned, or Ray would wrap them."""
         if stream_id:
             arguments["listener"] = self._streams[stream_id].output
+        toolbox = arguments["request"].toolbox if "request" in arguments else None
+        if isinstance(toolbox, RelayedToolbox):
+            toolbox.mailbox = self._tool_calls
         try:
             if session_id:
                 return await self._invoke_session(session_id, method, arguments)
@@ -125,6 +128,12 @@ class NodeActor:
         if stream.has_ended:
             del self._streams[stream_id]
         return stream.output.take(), stream.has_ended
+
+    async def fetch_tool_calls(self) -> News:
+        return await self._tool_calls.fetch()
+
+    async def answer_tool_call(self, number: int, answer: bytes | str) -> None:
+        self._tool_calls.deliver(number, answer)
 
     async def pool_size(self) -> int | KernelExecError | None:
         """Returns once the node can run a cell."""

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from kernelexec.backends.nodes.member import Member
 from kernelexec.backends.protocol import BackendSession, SandboxRequest, Upload, Uploads
-from kernelexec.backends.ray.member import Member
 from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.execution.source import Source
+from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Listener, Result
 from kernelexec.snapshots.file import HEADER_SIZE, Writer, failing_as
 from kernelexec.snapshots.manifest import Manifest
@@ -31,8 +32,9 @@ async def loaded(files: Uploads) -> Uploads:
     return await in_thread(lambda: {name: Upload(file.read(), file.executable) for name, file in files.items()})
 
 
-class RaySession(BackendSession):
-    def __init__(self, member: Member) -> None:
+class NodeSession(BackendSession):
+    def __init__(self, member: Member, toolbox: Toolbox | None) -> None:
+        self._toolbox = toolbox  # Its tools answer the node for as long as it is kept.
         self._member = member
         self._id = secrets.token_hex(16)
         self._cell_order = asyncio.Lock()
@@ -50,7 +52,7 @@ class RaySession(BackendSession):
             self._has_gone = True
             raise
 
-    async def open(self, request: SandboxRequest) -> RaySession:
+    async def open(self, request: SandboxRequest) -> NodeSession:
         try:
             await self._forward("open", request=request)
         except BaseException:
@@ -58,7 +60,7 @@ class RaySession(BackendSession):
             raise
         return self
 
-    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> RaySession:
+    async def resume(self, request: SandboxRequest, snapshot: BinaryIO, manifest: Manifest) -> NodeSession:
         try:
             snapshot.seek(0)
             for _ in range(0, manifest.end_of_parts, _PIECE_SIZE):
@@ -90,11 +92,11 @@ class RaySession(BackendSession):
                     await self._forward("drop_pieces")
         return manifest
 
-    async def fork(self, count: int) -> Sequence[RaySession]:
+    async def fork(self, count: int) -> Sequence[NodeSession]:
         """On the same node, where they can share memory."""
         async with self._cell_order:
             made = await self._forward("fork", count=count)
-        branches = [RaySession(self._member) for _ in made]
+        branches = [NodeSession(self._member, self._toolbox) for _ in made]
         for branch, (session_id, lost) in zip(branches, made, strict=True):
             branch._id = session_id
             branch.lost = lost

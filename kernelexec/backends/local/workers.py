@@ -1,0 +1,177 @@
+"""Processes that take calls off the core loop, which alone could keep only a few CPUs busy.
+
+Each has its own loop, templates and spares. Sessions stay in the interpreter's own process.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+from kernelexec.backends.local.capacity import most_workers
+from kernelexec.backends.local.channel import Channel
+from kernelexec.backends.nodes.member import LinkError, Member
+from kernelexec.common.tasks import BackgroundTasks
+from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
+from kernelexec.errors import KernelExecError, SandboxError
+from kernelexec.sandbox.descriptors import socket_pair
+from kernelexec.sandbox.limits.budget import MemoryBudget
+from kernelexec.sandbox.limits.ledger import Ledger
+
+_log = logging.getLogger(__name__)
+# It finds kernelexec where this process did.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from kernelexec.backends.local.worker import main; main()"
+_COUNTING_SECONDS = 0.5
+CALLS_A_LOOP = 100  # In a second. More would take a third of a loop's time.
+_IDLE_SECONDS = 300
+_CLOSE_SECONDS = 10
+
+
+class _WorkerLink:
+    title = "A worker process"
+    failure: type[KernelExecError] = SandboxError
+
+    def __init__(self, settings: Settings, ledger: Ledger, row: int, tasks: BackgroundTasks) -> None:
+        self.is_alive = True
+        self.row = row
+        self._ledger = ledger
+        self._tasks = tasks
+        self._numbers = itertools.count()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        ours, theirs = socket_pair(socket.SOCK_STREAM)
+        with theirs:
+            passed = (theirs.fileno(), ledger.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, passed), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=passed,
+                start_new_session=True,  # Ctrl-C is for the interpreter, which then closes its workers.
+            )
+        self._channel = Channel(ours, self._hear)
+        self._channel.send(("begin", settings, row, logging.getLogger("kernelexec").getEffectiveLevel()))
+
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        if not self.is_alive:
+            raise LinkError("it had ended")
+        number = next(self._numbers)
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        self._channel.send(("ask", number, method, arguments))
+        try:
+            return await self._answers[number]
+        except asyncio.CancelledError:
+            self._channel.send(("cancel", number))
+            raise
+        finally:
+            del self._answers[number]
+
+    def _hear(self, message: Any) -> None:
+        match message:
+            case None:
+                self.kill()
+            case ("log", name, level, text):
+                logging.getLogger(name).log(level, "%s", text)
+            case ("answer", number, value) if number in self._answers and not self._answers[number].done():
+                self._answers[number].set_result(value)
+
+    def kill(self) -> None:
+        if not self.is_alive:
+            return
+        self.is_alive = False
+        self._channel.close()
+        self._process.kill()
+        self._ledger.clear(self.row)
+        self._tasks.start(self._reap())
+        for answer in self._answers.values():
+            if not answer.done():
+                answer.set_exception(LinkError("it ended"))
+
+    async def _reap(self) -> None:
+        await in_thread(self._process.wait)
+
+
+class Workers:
+    """With `workers` unset, they come and go with the rate of calls."""
+
+    def __init__(self, settings: Settings, concurrency: int, budget: MemoryBudget) -> None:
+        self._is_fixed = settings.workers is not None
+        self._most = most_workers(settings)
+        self._settings = settings.model_copy(update={"workers": 0, "concurrency": concurrency})
+        self._ledger = budget.ledger = Ledger.new(self._most)
+        self._links: dict[Member, _WorkerLink] = {}
+        self._wanted = self._most if self._is_fixed else 0
+        self._calls = 0
+        self._counted_since = time.monotonic()
+        self._tasks = BackgroundTasks()
+        self._tending: asyncio.Task[None] | None = None
+
+    def choose(self) -> Member | None:
+        """The worker for a new call, unless the core loop is to run it."""
+        self._calls += 1
+        self._start_tending()
+        ready = self.ready()[: self._wanted]
+        return min(ready, key=lambda member: member.running_calls, default=None)
+
+    def ready(self) -> list[Member]:
+        return [member for member, link in self._links.items() if member.pool_size and link.is_alive]
+
+    async def started(self) -> list[Member]:
+        """Wait for those that are wanted now."""
+        self._start_tending()
+        self._fill_up()
+        while any(link.is_alive and not (member.pool_size or member.failure) for member, link in self._links.items()):
+            await asyncio.sleep(_COUNTING_SECONDS / 10)
+        return self.ready()
+
+    def _start_tending(self) -> None:
+        if self._tending is None or self._tending.done():
+            self._counted_since = time.monotonic()
+            self._tending = self._tasks.start(self._tend())
+
+    async def _tend(self) -> None:
+        while self._links or self._calls or self._wanted:
+            self._fill_up()
+            await asyncio.sleep(_COUNTING_SECONDS)
+            now = time.monotonic()
+            loops = int(self._calls / (now - self._counted_since) / CALLS_A_LOOP)
+            self._calls, self._counted_since = 0, now
+            if not self._is_fixed:
+                # A worker that has been warmed up costs nothing to keep in use, for as long as any is needed.
+                self._wanted = min(self._most, max(2 * loops, len(self._links))) if loops else 0
+            self._retire()
+
+    def _fill_up(self) -> None:
+        rows = sorted(set(range(1, self._most + 1)) - {link.row for link in self._links.values()})
+        for row in rows[: max(0, self._wanted - len(self._links))]:
+            try:
+                link = _WorkerLink(self._settings, self._ledger, row, self._tasks)
+            except OSError as error:
+                _log.warning("A worker process could not be started: %s", error.strerror)
+                break
+            self._links[Member(link)] = link
+        for member in self._links:
+            member.probe_if_not_ready()
+
+    def _retire(self) -> None:
+        for member, link in list(self._links.items()):
+            if not link.is_alive or (not self._is_fixed and member.idle_seconds > _IDLE_SECONDS):
+                del self._links[member]
+                self._tasks.start(member.close(_CLOSE_SECONDS))
+            if not link.is_alive and member.failure:  # It never started, and the next would fare no better.
+                self._most = self._wanted = len(self._links)
+
+    async def close(self) -> None:
+        self._most = self._wanted = 0
+        if self._tending:
+            self._tending.cancel()
+        members, self._links = list(self._links), {}
+        await asyncio.gather(*(member.close(_CLOSE_SECONDS) for member in members))
+        await self._tasks.wait()
+        self._ledger.close()

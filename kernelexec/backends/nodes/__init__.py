@@ -1,0 +1,1 @@
+"""A local backend in another process, which Ray and the workers of a large machine both use."""
