@@ -52,6 +52,7 @@ def fresh(report, rounds):
             }
             box.warm(code, language=language)
             times[BARE] = peers.stock("bare", language, code, rounds)
+            times["sandlock"] = peers.sandlock("sandlock", language, code, rounds)
             times[STOCK] = peers.stock("kernel", language, code, rounds)
             times["docker run"] = tag and peers.docker_run(tag, language, code, rounds)
             times["llm-sandbox"] = tag and peers.llm_sandbox(tag, language, code, rounds)
@@ -82,10 +83,6 @@ def fresh(report, rounds):
             ["what", "calls a second"],
             [["`box.map` of prints", f"{count / (time.perf_counter() - started):.0f}"]],
         )
-    if tag:
-        with kernelexec.Interpreter(runtime="docker") as box:
-            ours = median(with_a_spare(box, "python", cells.PRINT, rounds, pause=0.3))
-        report.compare("print on Docker, ready", ours, "docker run", median(found["print"]["docker run"]))
 
 
 def start(report, rounds):
@@ -101,6 +98,8 @@ def start(report, rounds):
         ),
         "`kernelexec run -c 'print(1)'`": command(*CLI, "run", "-c", cells.PRINT),
     }
+    theirs = median(peers.stock("kernel", "python", cells.PRINT, rounds))
+    report.compare("`kernelexec run`, from cold", times["`kernelexec run -c 'print(1)'`"], STOCK, theirs)
     report.table("Starting", ["what", "p50 ms"], [[name, ms(seconds)] for name, seconds in times.items()])
 
     rows = []

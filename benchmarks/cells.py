@@ -1,5 +1,7 @@
 """The cells that are timed. Each is a valid script too, so every peer runs the same text."""
 
+import random
+
 PRINT = "print(1)"
 PANDAS = """
 import pandas as pd
@@ -92,3 +94,21 @@ def notebook_cells(count):
         "table['e{n}'] = table.a * {n}; print(table.shape)",
     )
     return [start, *(steps[n % 3].format(n=n + 1) for n in range(count - 1))]
+
+
+def grader_cases():
+    """200 small programs with 10 inputs each: the program, and its input."""
+    rng = random.Random(0)
+    reading = "import sys\nxs = list(map(int, sys.stdin.read().split()))\n"
+    programs = [
+        "print(sum(x * {k} for x in xs))",
+        "print(*sorted(xs, key=lambda x: (x % {k}, x)))",
+        "from collections import Counter\nprint(max(Counter(x % {k} for x in xs).values()))",
+        "import heapq\nfor x in heapq.nlargest({k}, xs): print(x)",
+        "import math, itertools\nprint(math.fsum(itertools.accumulate(xs)) / {k})",
+    ]
+    return [
+        (reading + programs[number % 5].format(k=number + 2), " ".join(str(rng.randrange(10**6)) for _ in range(size)))
+        for number in range(200)
+        for size in rng.choices(range(1, 500), k=10)
+    ]

@@ -1,5 +1,6 @@
 """The peers, each with the standard image's own programs and set up at its best."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from stock import BARE, timed
-from support import engine_is_there, run_in_image
+from support import engine_is_there, package_folder, run_in_image
 
 import kernelexec
 
@@ -20,6 +21,16 @@ def stock(peer, language, code, rounds, readable=None, env=None):
         )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@functools.cache
+def _sandlock_folder():
+    with kernelexec.Interpreter(spares=0) as box:
+        return package_folder(box, "sandlock==0.9.0")
+
+
+def sandlock(peer, language, code, rounds):
+    return stock(peer, language, code, rounds, {"/opt/packages": _sandlock_folder()}, {"PYTHONPATH": "/opt/packages"})
 
 
 def docker_tag():

@@ -35,12 +35,12 @@ class Report:
         code = f"""
 import matplotlib.pyplot as plt, pandas as pd
 table = pd.DataFrame({self.chart!r}).T * 1000
-colours = ["#0b6e4f", "#7cc4a8", "#555555", "#8a8a8a", "#b5b5b5", "#d9c9a3"]
+colours = ["#0b6e4f", "#7cc4a8", "#555555", "#5b7fa6", "#8a8a8a", "#b5b5b5", "#d9c9a3"]
 axes = table.plot.bar(logy=True, figsize=(11, 4.2), width=0.85, rot=0, color=colours)
 for bars in axes.containers:
     axes.bar_label(bars, [f"{{v:.0f}}" if v else "" for v in bars.datavalues], fontsize=7, rotation=90, padding=2)
 axes.set(ylabel="milliseconds (log scale)", title="One fresh call: lower is better", ylim=(1, table.max().max() * 3))
-axes.legend(ncols=6, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.08), frameon=False)
+axes.legend(ncols=7, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.08), frameon=False)
 axes.spines[["top", "right"]].set_visible(False)
 plt.savefig("chart.png", dpi=110, bbox_inches="tight")
 """

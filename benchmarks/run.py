@@ -1,6 +1,6 @@
 """Times kernelexec beside its peers in one run, and prints the tables of docs/performance.md.
 
-python benchmarks/run.py [SECTION ...] [--rounds N] [--chart FILE]
+python benchmarks/run.py [SECTION ...] [--rounds N] [--chart FILE] [--beside CHECKOUT]
 """
 
 import argparse
@@ -11,7 +11,11 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parent.parent / "tests"))  # For its helpers that start servers and peers.
 
 import calls
+import containers
+import features
+import load
 import remote
+import serial
 import sessions
 import snapshots
 import width
@@ -22,18 +26,25 @@ from kernelexec.common.sizes import machine_cpus
 SECTIONS = {
     "fresh": calls.fresh,
     "start": calls.start,
+    "cpu": lambda report, rounds: load.cpu(report, rounds, arguments.beside),
+    "output": load.output,
+    "grader": load.grader,
+    "serial": serial.parts,
+    "containers": containers.fresh,
     "sessions": sessions.round_trips,
     "files": sessions.files,
     "snapshots": snapshots.snapshots,
     "http": remote.http,
     "ray": remote.ray,
     "width": width.interfaces,
+    "features": features.interfaces,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
 parser.add_argument("--rounds", type=int, default=7, help="for each peer; kernelexec's faster calls get more")
 parser.add_argument("--chart", type=Path, help="write the chart of fresh calls here")
+parser.add_argument("--beside", type=Path, help="another checkout of kernelexec, whose CPU per call is measured too")
 arguments = parser.parse_args()
 
 report = Report()

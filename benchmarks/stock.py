@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from jupyter_client import KernelManager
 
@@ -46,16 +47,60 @@ def timed(work, rounds):
     return times
 
 
+def machine_seconds():
+    """The CPU time that the whole machine has used. A sandbox has costs that no process is charged for."""
+    with open("/proc/stat") as file:
+        user, nice, system, _idle, _waiting, interrupts, soft_interrupts = map(int, file.readline().split()[1:8])
+    return (user + nice + system + interrupts + soft_interrupts) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_per_call(work, seconds):
+    """The machine's and this process's, over calls back to back for so long."""
+    work()
+    time.sleep(0.3)
+    machine, own, started, calls = machine_seconds(), time.process_time(), time.perf_counter(), 0
+    while time.perf_counter() - started < seconds:
+        work()
+        calls += 1
+    time.sleep(0.3)  # For what is torn down in the background.
+    return [(machine_seconds() - machine) / calls, (time.process_time() - own) / calls]
+
+
+def under_sandlock(command):
+    import sandlock
+
+    readable = ["/usr", "/etc", "/proc", "/dev", "/opt"]
+    result = sandlock.Sandbox(fs_readable=readable, fs_writable=["/tmp", "/home/user", "/dev/null"]).run(command)
+    assert result.success, result.stderr
+
+
+def grade(cases):
+    def run(case):
+        return subprocess.run([*BARE["python"], case[0]], input=case[1], capture_output=True, text=True).stdout
+
+    with ThreadPoolExecutor(2 * os.cpu_count()) as pool:
+        started = time.perf_counter()
+        return [list(pool.map(run, cases)), time.perf_counter() - started]
+
+
 def main(peer, language, code, rounds):
     def run(command):
         return subprocess.run(command, capture_output=True, check=True).stdout
 
-    if peer == "bare":
-        return timed(lambda: run([*BARE[language], code.strip()]), rounds)
+    fresh = {
+        "bare": lambda: run([*BARE[language], code.strip()]),
+        "sandlock": lambda: under_sandlock([*BARE[language], code.strip()]),
+        "kernel": lambda: fresh_kernel(language, code),
+    }
+    if peer in fresh:
+        return timed(fresh[peer], rounds)
+    if peer.removesuffix(" CPU") in fresh:
+        return cpu_per_call(fresh[peer.removesuffix(" CPU")], rounds)
+    if peer == "grader":
+        with open(code) as file:
+            return grade(json.load(file))
     if peer == "self-timed":
         return [float(run([*BARE[language], code])) for _ in range(rounds)]
-    if peer == "kernel":
-        return timed(lambda: fresh_kernel(language, code), rounds)
     if peer == "jupyter execute":
         return timed(lambda: run([sys.executable, "-c", "from nbclient.cli import main; main()", code]), rounds)
     manager, client = start(language)

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _install_apparmor(user_name: str) -> None:
     import pwd
 
-    from kernelexec.sandbox.bubblewrap.launcher import UNPRIVILEGED_USER
+    from kernelexec.sandbox.bubblewrap.outer import UNPRIVILEGED_USER
 
     try:
         account = pwd.getpwnam(user_name) if user_name else pwd.getpwuid(os.geteuid())

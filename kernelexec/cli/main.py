@@ -25,6 +25,17 @@ _COMMANDS = {
     "serve": "serve the interpreter over HTTP",
 }
 BAD_INPUT, CANNOT_RUN, INTERRUPTED, READER_GONE = 2, 125, 130, 141
+_NEED_ANOTHER_RUNTIME = {
+    "-h",
+    "--help",
+    "--url",
+    "--image",
+    "--runtime",
+    "--mount",
+    "--workdir",
+    "--cpus",
+    "--cache-dir",
+}
 _EXTRAS = {  # By the module that they bring.
     "mcp": "mcp",
     "fastapi": "server",
@@ -36,7 +47,20 @@ _EXTRAS = {  # By the module that they bring.
 }
 
 
+def _make_head_start(words: list[str]) -> None:
+    """For `kernelexec run`. The words are not parsed yet, and a wrong guess costs only some CPU."""
+    if sys.platform != "linux" or any(word.partition("=")[0] in _NEED_ANOTHER_RUNTIME for word in words):
+        return
+    from kernelexec.common.languages import PYTHON, find_language, language_of_file
+    from kernelexec.sandbox.bubblewrap import head_start
+
+    named = (find_language(word) or language_of_file(os.path.splitext(word)[1]) for word in words)
+    head_start.begin(next(filter(None, named), PYTHON).name)
+
+
 def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["run"]:
+        _make_head_start(words[1:])
     parser = argparse.ArgumentParser(
         "kernelexec", description="Run Python, R and Bash in fresh, sandboxed Jupyter kernels."
     )

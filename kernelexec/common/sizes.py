@@ -20,5 +20,10 @@ def machine_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_cpus() -> int:
+    """Of a sandbox."""
+    return min(4, machine_cpus())
+
+
 def bytes_in_use(disk: os.statvfs_result) -> int:
     return (disk.f_blocks - disk.f_bfree) * disk.f_frsize

@@ -18,6 +18,7 @@ _CONTROL = (
 _ANY_CONTROL = re.compile(_CONTROL)
 _ALL_BUT_COLOUR = re.compile(f"({_COLOUR})|{_CONTROL}|\x08")
 _MOVES = re.compile(r"(\r|\x08+|\x1b\[\d{0,3}A)")
+_PRINTABLE = b"\t\n" + bytes(range(ord(" "), ord("~") + 1))
 _LONGEST_CODE = 4200
 _UNFINISHED = re.compile(r"\x1b(?:\[[0-?]{0,64}|[\]PX^_][^\x07\x1b\n]{0,4096}\x1b?)?\Z")
 
@@ -57,6 +58,8 @@ def clip(text: str, limit: int, already_cut: int = 0) -> str:
 
 def plain(text: str) -> str:
     """What a terminal would be left showing: the last state of each progress bar, and no codes."""
+    if text.isascii() and not text.encode().translate(None, _PRINTABLE):  # Twenty times as fast as a search.
+        return text
     text = text.replace("\r\n", "\n")
     if "\r" in text or "\x08" in text or re.search(r"\x1b\[\d{0,3}A", text):
         return _redrawn(text)

@@ -18,9 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from kernelexec.common.folders import default_cache_dir
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.reading import explain
-from kernelexec.common.sizes import GIB, KIB, MIB, machine_cpus, size_text
+from kernelexec.common.sizes import GIB, KIB, MIB, default_cpus, size_text
 from kernelexec.config import packages as package_names
 from kernelexec.config import values
 from kernelexec.config.scope import Layer, Request, Scope
@@ -107,9 +108,7 @@ class Settings(BaseModel):
         default=ByteSize(2 * GIB), description="memory of a sandbox, files included"
     )
     disk: Annotated[ByteSize, _SANDBOX_LIMIT] = Field(default=ByteSize(GIB), description="space for a sandbox's files")
-    cpus: Annotated[int, _SANDBOX_LIMIT] = Field(
-        default_factory=lambda: min(4, machine_cpus()), ge=1, description="CPUs of a sandbox"
-    )
+    cpus: Annotated[int, _SANDBOX_LIMIT] = Field(default_factory=default_cpus, ge=1, description="CPUs of a sandbox")
     processes: Annotated[int, _SANDBOX_LIMIT] = Field(
         default=512, ge=16, le=2**20, description="processes and threads of a sandbox"
     )
@@ -176,7 +175,7 @@ class Settings(BaseModel):
     )
     cache_dir: Annotated[
         Path, AfterValidator(values.absolute), Scope(Layer.INTERPRETER, is_private=True, is_path=True)
-    ] = Field(default_factory=values.default_cache_dir, description="where images and packages live")
+    ] = Field(default_factory=default_cache_dir, description="where images and packages live")
     conda_mirror: Annotated[str | None, Scope(Layer.SESSION, is_private=True)] = Field(
         default=None, repr=False, description="base URL of a mirror that serves the image's channel"
     )

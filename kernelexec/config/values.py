@@ -106,12 +106,3 @@ def hosts(value: tuple[str, ...]) -> tuple[str, ...]:
         if not _HOST.fullmatch(name):
             raise ValueError(f"{name!r} is not like 'example.com', '*.example.com' or 'db.internal:8080'")
     return names
-
-
-def default_cache_dir() -> Path:
-    # Root's home is closed to the unprivileged user that its sandboxes run as.
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        return Path("/var/cache/kernelexec")
-    from platformdirs import user_cache_path
-
-    return user_cache_path("kernelexec")

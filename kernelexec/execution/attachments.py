@@ -23,6 +23,7 @@ _OTHER_FOLDERS = ("tmp", "home/user")
 _PLOT_FILE = re.compile(r"(?is).*\.(png|jpe?g|gif|webp|svg|pdf)")
 # The names that Python's tempfile, mktemp and R make up, when they are given no ending.
 _MADE_UP_NAME = re.compile(r"tmp(?=.*\d.*[a-z])\w{8}|tmp\.\w{10}|file[0-9a-f]{6,}|libloc_\w+\.rds")
+_DIGITS = re.compile(r"\d+")
 _LARGEST_SCRAP = KIB
 _NAMES_SHOWN = 10
 
@@ -96,7 +97,7 @@ def _paths_by_importance(sizes: Mapping[str, int]) -> list[str]:
 
 def _listing_order(attachment: Attachment) -> tuple[bool, str]:
     """Hidden files last, and `2.png` before `10.png`."""
-    return is_hidden(attachment.name), re.sub(r"\d+", lambda digits: digits[0].zfill(12), attachment.name)
+    return is_hidden(attachment.name), _DIGITS.sub(lambda digits: digits[0].zfill(12), attachment.name)
 
 
 class _Collector:
@@ -152,7 +153,13 @@ class _Collector:
 
     def add_files(self) -> None:
         unread = {path: size for size, paths in self._unread_by_size.items() for path in paths}
-        for path in _paths_by_importance(unread):
+        is_room_for_all = len(unread) <= self._count_left and sum(unread.values()) <= self._bytes_left
+        paths = list(unread) if is_room_for_all else _paths_by_importance(unread)
+        # Past the limit on their number, only the first few are named.
+        for number, path in enumerate(paths):
+            if self._count_left == 0 and len(self._left_out) >= _NAMES_SHOWN:
+                self._left_out += paths[number:]
+                break
             self._read(path)
         self.attachments += sorted(self._read_files.values(), key=_listing_order)
 

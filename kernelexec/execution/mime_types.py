@@ -30,12 +30,11 @@ _MORE_TYPES = {
     ".webp": "image/webp",
 }
 _PREFERRED_ENDINGS = {"audio/x-wav": ".wav", "audio/mp3": ".mp3", "image/jpg": ".jpg", "text/plain": ".txt"}
-_SIGNATURES = {
-    "image/png": re.compile(rb"\x89PNG\r\n"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8[79]a"),
-    "image/webp": re.compile(rb"(?s)RIFF....WEBP"),
-}
+_ANY_SIGNATURE = re.compile(
+    rb"(?s)(?P<png>\x89PNG\r\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+)
+_SIGNED_TYPES = {f"image/{name}" for name in _ANY_SIGNATURE.groupindex}
+_WELL_FORMED = re.compile(r"[a-z0-9.+-]{1,50}/[a-z0-9.+-]{1,100}")
 
 
 @functools.cache
@@ -50,12 +49,11 @@ def type_of_file(name: str, data: bytes) -> str:
 
 def checked_type(claimed: str, data: bytes) -> str:
     """By content for the usual pictures, so that `images` never has one that is not what it says."""
-    for mime_type, signature in _SIGNATURES.items():
-        if signature.match(data):
-            return mime_type
-    is_false_picture = claimed in _SIGNATURES or (claimed.startswith("image/") and not data)
-    is_well_formed = re.fullmatch(r"[a-z0-9.+-]{1,50}/[a-z0-9.+-]{1,100}", claimed)
-    return claimed if is_well_formed and not is_false_picture else _UNKNOWN
+    picture = _ANY_SIGNATURE.match(data)
+    if picture:
+        return f"image/{picture.lastgroup}"
+    is_false_picture = claimed in _SIGNED_TYPES or (claimed.startswith("image/") and not data)
+    return claimed if _WELL_FORMED.fullmatch(claimed) and not is_false_picture else _UNKNOWN
 
 
 def ending_for(mime_type: str) -> str:

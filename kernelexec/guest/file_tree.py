@@ -52,7 +52,8 @@ class _Opened:
                 raise
             self._descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
         try:
-            mode = os.fstat(self._descriptor).st_mode
+            info = os.fstat(self._descriptor)
+            mode, self.size = info.st_mode, info.st_size
             if not (stat.S_ISDIR(mode) if is_folder else stat.S_ISREG(mode)):
                 raise OSError(errno.ENOENT, "not a folder" if is_folder else "not a file")
             needed = stat.S_IRUSR | (stat.S_IXUSR if is_folder else 0)
@@ -122,8 +123,21 @@ class FileTree:
             return os.fstat(file.fileno()).st_size
 
     def read(self, path: str, size: int) -> bytes:
-        with self.open(path) as file:
-            return file.read(min(size, os.fstat(file.fileno()).st_size))
+        return self._read_below(self._root(), path, size)
+
+    def _read_below(self, folder: int, path: str, size: int) -> bytes:
+        """With no buffer and no generator, which would be most of the time for a small file."""
+        name, _, rest = path.partition("/")
+        opened = self._opened(folder, name, is_folder=bool(rest))
+        with opened as descriptor:
+            if rest:
+                return self._read_below(descriptor, rest, size)
+            size = min(size, opened.size)
+            data = os.pread(descriptor, size, 0) if size <= _COPY_BYTES else b""
+            if len(data) == size:
+                return data
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(size)
 
     def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
         """The file appears whole or not at all."""

@@ -42,6 +42,7 @@ def _take_own_namespaces() -> None:
 def _serve(control: socket.socket) -> None:
     """Give each request a process of its own. Its first descriptor is the socket to answer on."""
     pid_namespace = linux.PidNamespace()
+    is_prepared = False
     while True:
         request, descriptors = wire.receive(control)
         if request is None:
@@ -58,6 +59,9 @@ def _serve(control: socket.socket) -> None:
                 _ACTIONS[request["do"]](request, reply, *descriptors[1:])
         for descriptor in descriptors:
             os.close(descriptor)
+        if request["do"] == "template" and not is_prepared:  # While that starts, so that no call waits for this.
+            heap.prepare_for_forks()
+            is_prepared = True
 
 
 def main() -> None:
@@ -70,7 +74,6 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Reaps every orphan.
     home.create("/home/user")
     seccomp.compile_ahead()
-    heap.prepare_for_forks()
     control = socket.socket(fileno=0)
     wire.send(control, {})
     _serve(control)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +30,13 @@ ENVIRONMENT = {
     "USER": "user",
     "SHELL": "/bin/bash",
 }
+
+
+@functools.cache
+def guest_name() -> str:
+    """Of the folder beside an image's root that has this version of guest/."""
+    sources = sorted(path for path in GUEST_SOURCE.rglob("*.*") if path.suffix in (".py", ".R", ".sh"))
+    return f"guest-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
 
 
 def guest_command(module: str, *options: str) -> list[str]:

@@ -18,7 +18,7 @@ from kernelexec.common.telemetry import span
 from kernelexec.errors import ImageError
 from kernelexec.images.build import build_image, compile_guest
 from kernelexec.images.lock import conda_platform, read_lock
-from kernelexec.images.program import GUEST_SOURCE, TRUSTED_ROOT, Runner
+from kernelexec.images.program import TRUSTED_ROOT, Runner, guest_name
 from kernelexec.images.record import ImageRecord, locked_versions
 from kernelexec.images.spec import Spec, load_spec
 from kernelexec.images.staging import link_tree, locked, make_folder, make_once
@@ -60,15 +60,10 @@ def image_id(spec: Spec) -> str:
     return f"{spec.name}-{_digest(contents.encode())}"
 
 
-def _guest_name() -> str:
-    sources = sorted(path for path in GUEST_SOURCE.rglob("*.*") if path.suffix in (".py", ".R", ".sh"))
-    return f"guest-{_digest(b''.join(map(Path.read_bytes, sources)))}"
-
-
 def open_image(spec: Spec, cache: Path, mirror: str | None, run: Runner) -> Image:
     """The image of `spec`, built first if need be."""
     folder = cache / "images" / image_id(spec)
-    guest = folder / _guest_name()
+    guest = folder / guest_name()
 
     def build(draft: Path, lock: int) -> None:
         _log.info("Building the image %s", folder.name)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
-from kernelexec.config import Settings
 from kernelexec.images.program import ENVIRONMENT, PYTHON_PACKAGES, R_PACKAGES
 from kernelexec.sandbox.protocol import Limits
+
+if TYPE_CHECKING:  # bubblewrap/head_start.py cannot wait for it.
+    from kernelexec.config import Settings
 
 WRITABLE_FOLDERS = ("/work", "/tmp", "/home/user", "/dev/shm")
 # /run has the kernels' own files, so it is apart from the disk: a full disk must not stop the next cell.

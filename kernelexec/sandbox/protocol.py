@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import io
 import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 
-from kernelexec.config import Settings
 from kernelexec.guest.file_tree import Stamp as Stamp
+
+if TYPE_CHECKING:  # bubblewrap/head_start.py cannot wait for these.
+    import asyncio
+
+    from kernelexec.config import Settings
 
 KILLED = -9  # The exit code of a process that was killed, or whose end is not known.
 

@@ -130,7 +130,9 @@ class ClaimedSandbox:
                 return Run(cell, self.kernels.transcript, outcome=not_started(settings.language, limits))
             if not kernel.has_state and self.workspace.may_have_files:
                 kernel = await self.kernels.replace_if_shadowed(settings.language)
-            if source.stdin:
+            if source.stdin and len(source.stdin) < _SMALL_CHANGE_BYTES and self.workspace.files.are_few():
+                self.workspace.put_stdin(source.stdin)
+            elif source.stdin:
                 await in_thread(self.workspace.put_stdin, source.stdin)
             self.cell_count += 1
             setup = {} if kernel.has_state else self.services.kernel_setup

@@ -74,6 +74,8 @@ class SandboxFiles:
 
     def read(self, path: str, size: int) -> bytes:
         tree, path, user = self._locate(path)
+        if user is None:  # As for thousands of attachments.
+            return tree.read(path, size)
         with _acting_as(user):
             return tree.read(path, size)
 

@@ -2,121 +2,63 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import socket
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import SandboxError
-from kernelexec.images.program import GUEST_TARGET, guest_command
 from kernelexec.images.store import Image
-from kernelexec.sandbox.bubblewrap import arguments, as_root
+from kernelexec.sandbox.bubblewrap import head_start
+from kernelexec.sandbox.bubblewrap.outer import UNPRIVILEGED_USER, OuterPlan, OuterSandbox
 from kernelexec.sandbox.bubblewrap.programs import failure_from
+from kernelexec.sandbox.bubblewrap.requests import receive, send
 from kernelexec.sandbox.bubblewrap.templates import RunningTemplate
-from kernelexec.sandbox.descriptors import has_hung_up, receive, send, socket_pair
+from kernelexec.sandbox.descriptors import has_hung_up, socket_pair
 from kernelexec.sandbox.environment import base_environment
-from kernelexec.sandbox.limits.hierarchy import scope_command
 from kernelexec.sandbox.protocol import Template
 from kernelexec.sandbox.workdir import inner_mounts
 
 _log = logging.getLogger(__name__)
-# Who a root host's sandboxes run as. Neither Debian nor systemd gives this id to anyone.
-UNPRIVILEGED_USER = 60999
-_SYSTEMD_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _REASON_BYTES = 4000
 
 
 class Launcher:
-    def __init__(self, image: Image, settings: Settings) -> None:
-        """This blocks. Use `start`."""
-        self.settings = settings
-        self.user = UNPRIVILEGED_USER if os.geteuid() == 0 else None  # Who it runs as, if not the host's user.
-        self.packages_folder = image.folder / "packages"
-        self.workdir_mounts = inner_mounts(settings) if settings.workdir else None
-        self.template_variables = base_environment(settings.cpus)
-        self._image = image
-        self._templates: dict[Template, RunningTemplate] = {}
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self._control, theirs = socket_pair()
-        with theirs:
-            self._process = self._spawn(theirs)
+    def __init__(self, outer: OuterSandbox, workdir_mounts: dict[str, bool] | None) -> None:
+        self.user = outer.user
+        self.packages_folder = outer.plan.image_folder / "packages"
+        self.workdir_mounts = workdir_mounts
+        self.template_variables = outer.plan.template_variables
+        self._outer = outer
+        self._control = outer.control
+        self._templates = {template: RunningTemplate(channel) for template, channel in outer.early_templates.items()}
 
     @classmethod
     async def start(cls, image: Image, settings: Settings) -> Launcher:
+        plan = OuterPlan(
+            image.guest, base_environment(settings.cpus), settings.mounts, settings.workdir, settings.cgroups
+        )
         try:
-            self = await in_thread(cls, image, settings)
+            workdir_mounts = await in_thread(inner_mounts, settings) if settings.workdir else None
+            self = cls(await in_thread(head_start.adopt_or_start, plan), workdir_mounts)
         except OSError as error:
             need = f" Root must be able to become the user id {UNPRIVILEGED_USER}." if os.geteuid() == 0 else ""
             raise SandboxError(f"Cannot create a sandbox: bwrap did not start ({error}).{need}") from None
         try:
             await receive(self._control)
         except OSError:
-            await in_thread(self._process.wait)
+            await in_thread(self._outer.process.wait)
             failure = self.failure()
             await self.close()
             raise failure from None
         return self
 
-    def _spawn(self, control: socket.socket) -> subprocess.Popen[bytes]:
-        scope = scope_command() if self.settings.cgroups else ()
-        is_closed_to_user = any(not path.stat().st_mode & 0o001 for path in self._image.folder.resolve().parents)
-        identity: dict[str, Any] = {}
-        if self.user is None:
-            command = self._command(self._image.folder, self.settings.mounts, self.settings.workdir)
-        elif is_closed_to_user or self.settings.mounts or self.settings.workdir or scope:
-            command = self._command_through_stage()
-        else:
-            command = self._command(self._image.folder, {}, None)
-            identity = {"user": self.user, "group": self.user, "extra_groups": []}
-        return subprocess.Popen(
-            [*scope, *command],
-            stdin=control.fileno(),
-            stdout=self._output,
-            stderr=self._output,
-            cwd="/",
-            # Only systemd-run needs these. The launcher passes no variable on.
-            env={name: os.environ[name] for name in _SYSTEMD_VARIABLES if scope and name in os.environ},
-            start_new_session=True,
-            **identity,
-        )
-
-    def _command(self, image_folder: Path, mounts: dict[str, Path], workdir: Path | None) -> list[str]:
-        """The folders are as the command will see them."""
-        image = {
-            "/usr": image_folder / "root/usr",
-            "/etc": image_folder / "root/etc",
-            GUEST_TARGET: image_folder / self._image.guest.name,
-        }
-        bwrap = [word.replace(str(self._image.folder), str(image_folder)) for word in arguments.bwrap(self._image.root)]
-        walls = arguments.outer(image, image_folder / "packages", mounts, workdir)
-        return [*bwrap, *walls, *guest_command("launcher", "-S")]
-
-    def _command_through_stage(self) -> list[str]:
-        """as_root.py attaches each folder under its number, where the unprivileged user can reach it."""
-        folders: list[dict[str, str]] = []
-
-        def staged(path: Path, kind: str) -> Path:
-            folders.append({"path": str(path), "kind": kind})
-            return Path(as_root.STAGE, str(len(folders) - 1))
-
-        image_folder = staged(self._image.folder, "image")
-        mounts = {target: staged(source, "mount") for target, source in self.settings.mounts.items()}
-        workdir = staged(self.settings.workdir, "workdir") if self.settings.workdir else None
-        command = self._command(image_folder, mounts, workdir)
-        job = {"user": self.user, "folders": folders, "command": command}
-        return [sys.executable, "-IS", as_root.__file__, json.dumps(job)]
-
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._outer.process.pid
 
     @property
     def is_alive(self) -> bool:
@@ -124,8 +66,8 @@ class Launcher:
 
     def failure(self) -> SandboxError:
         """From the end of what the launcher and the templates have written."""
-        size = os.fstat(self._output.fileno()).st_size
-        text = os.pread(self._output.fileno(), _REASON_BYTES, max(0, size - _REASON_BYTES))
+        size = os.fstat(self._outer.output.fileno()).st_size
+        text = os.pread(self._outer.output.fileno(), _REASON_BYTES, max(0, size - _REASON_BYTES))
         return failure_from(text.decode(errors="replace"))
 
     def is_warm(self, template: Template) -> bool:
@@ -139,13 +81,8 @@ class Launcher:
             _log.info("Retrying: a %s template had died, and is started again", template.language)
         channel, theirs = socket_pair()
         running = self._templates[template] = RunningTemplate(channel)
-        request = {
-            "do": "template",
-            "command": [*guest_command("template"), json.dumps(template._asdict())],
-            "env": self.template_variables,
-        }
         with theirs:
-            await send(self._control, request, [theirs.fileno()])
+            await send(self._control, self._outer.plan.request_for(template), [theirs.fileno()])
         return running
 
     async def ask(self, request: dict[str, Any], reply: tuple[socket.socket, socket.socket], *more: int) -> list[int]:
@@ -164,5 +101,4 @@ class Launcher:
         self._control.close()
         for template in self._templates.values():
             template.close()
-        await in_thread(self._process.wait)
-        self._output.close()
+        await in_thread(self._outer.close)

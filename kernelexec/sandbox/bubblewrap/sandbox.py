@@ -22,17 +22,9 @@ from kernelexec.guest.constants import KILL_ALL
 from kernelexec.sandbox.bubblewrap import arguments
 from kernelexec.sandbox.bubblewrap.files import SandboxFiles
 from kernelexec.sandbox.bubblewrap.launcher import Launcher
+from kernelexec.sandbox.bubblewrap.requests import readable, receive, send
 from kernelexec.sandbox.bubblewrap.templates import UnsupervisedProcess
-from kernelexec.sandbox.descriptors import (
-    file_of,
-    has_hung_up,
-    own,
-    readable,
-    receive,
-    send,
-    socket_pair,
-    stream_socket,
-)
+from kernelexec.sandbox.descriptors import file_of, has_hung_up, own, socket_pair, stream_socket
 from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, disk_tmpfs_options
 from kernelexec.sandbox.limits.cgroups import Cgroup
 from kernelexec.sandbox.limits.hierarchy import memory_held

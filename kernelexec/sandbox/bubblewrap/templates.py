@@ -23,7 +23,8 @@ from kernelexec.guest.constants import (
     UNSENT_HEADER,
 )
 from kernelexec.guest.position import read_position
-from kernelexec.sandbox.descriptors import has_hung_up, send, try_send
+from kernelexec.sandbox.bubblewrap.requests import send
+from kernelexec.sandbox.descriptors import has_hung_up, try_send
 from kernelexec.sandbox.protocol import KILLED
 
 _log = logging.getLogger(__name__)
