@@ -26,6 +26,7 @@ def own_state_folder(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--full-image", action="store_true", help="also build and test the largest image")
+    parser.addoption("--ordinary-user", action="store_true", help="under root, repeat the sandbox's tests as a user")
     parser.addoption(
         "--emulated", action="store_true", help="give cells ten minutes and keep no spares, for .ci/systemd"
     )

@@ -23,7 +23,9 @@ FILES = [
 
 @pytest.mark.long
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, and setpriv from util-linux")
-def test_the_sandbox_works_for_an_ordinary_user(box):
+def test_the_sandbox_works_for_an_ordinary_user(box, request):
+    if not request.config.option.ordinary_user:
+        pytest.skip("it builds an image of its own; .ci/run passes --ordinary-user")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
         os.chown(home, USER, USER)
         # Python or the checkout may be in a folder that is closed to others. In a mount namespace, an open

@@ -271,3 +271,21 @@ def test_a_program_stays_executable_on_its_way_in_and_out(box, tmp_path):
 def test_the_deadline_keeps_what_is_in_an_open_file(box, language, code):
     result = box.run(code, language=language, timeout=1)
     assert (result.status, [(a.name, a.data) for a in result.attachments]) == ("timeout", [("log", b"row")])
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "loaded"),
+    [
+        ("python", "import pandas\nprint(pandas.Series([1, 2]).sum())", "_backend_agg"),
+        ("r", "library(dplyr, warn.conflicts = FALSE)\ncat(nrow(tibble(1:3)), '\\n', sep = '')", "readr"),
+    ],
+)
+def test_a_spare_has_preloaded_on_every_runtime_and_leaves_no_trace(local_box, language, code, loaded):
+    maps = {
+        "python": "open('maps', 'w').write(open('/proc/self/maps').read());",
+        "r": "writeLines(readLines('/proc/self/maps'), 'maps')",
+    }
+    local_box.warm(code, language=language)
+    result = local_box.run(f"{code}\n{maps[language]}", language=language)
+    (attachment,) = result.attachments
+    assert (result.output, loaded.encode() in attachment.data) == ("3\n", True)
