@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 
@@ -94,6 +95,15 @@ def test_ctrl_c_kills_the_cell_and_a_run_pays_for_one_sandbox_and_no_preload():
         run.send_signal(signal.SIGINT)
         assert (run.wait(10), run.stderr.read()) == (130, "")
     assert eventually(lambda: not processes_with("66.25"))
+
+
+@pytest.mark.parametrize("variables", [{"KERNELEXEC_CPUS": "1"}, {"KERNELEXEC_IMAGE": "slim"}, {}], ids=str)
+def test_a_head_start_on_a_wrong_guess_changes_nothing(box, variables):
+    code = "import os, importlib.util as u; print(os.cpu_count(), bool(u.find_spec('pandas')))"
+    command = [*CLI, "run", "-c", code, "--", "r"]  # Its last word suggests the wrong language.
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True)
+    cpus = variables.get("KERNELEXEC_CPUS", box.offer().settings.cpus)
+    assert done.stdout == f"{cpus} {'KERNELEXEC_IMAGE' not in variables}\n"
 
 
 def test_a_reader_that_leaves_ends_the_run_quietly():

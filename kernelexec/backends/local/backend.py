@@ -44,7 +44,7 @@ _ATTEMPTS = 3
 _RETRY_SECONDS = 0.02
 _STARTS_A_CPU = 4
 _CALLS_BEFORE_WORKERS = 20
-_WANTED_DESCRIPTORS = 16384  # Each sandbox takes about ten, and the usual soft limit is 1,024.
+_WANTED_DESCRIPTORS = 16384  # Each sandbox takes about a dozen, and the usual soft limit is 1,024.
 
 
 def _allow_more_descriptors() -> None:
