@@ -32,6 +32,11 @@ class ClosedError(KernelExecError):
 class UnknownSessionError(ClosedError):
     """No session has that id."""
 
+    def __init__(
+        self, message: str = "There is no such session. It may have been closed, or have expired. Start a new one."
+    ) -> None:
+        super().__init__(message)
+
 
 class MissingFileError(InputError, FileNotFoundError):
     """The workspace has no regular file of that name."""

@@ -69,7 +69,7 @@ def test_a_write_larger_than_the_buffer_keeps_its_place(box):
 def test_a_kill_or_a_handler_at_any_moment_repeats_and_skips_nothing(box, seed):
     code = f"""{BURST}
 import signal
-def stop(*_): raise KeyboardInterrupt
+def stop(*_): raise TimeoutError
 signal.signal(signal.SIGALRM, stop)
 write = sys.stdout.write
 for _ in range(300):
@@ -78,7 +78,7 @@ for _ in range(300):
         while True:
             count += 1
             write(f"{{count}}\\n")
-    except KeyboardInterrupt: pass
+    except TimeoutError: pass
 print("again")
 signal.signal(signal.SIGALRM, signal.SIG_DFL); signal.setitimer(0, 0.0{seed}1)
 for count in itertools.count(): write(f"{{count}}\\n")
@@ -105,7 +105,8 @@ def test_the_end_of_a_burst_is_streamed_while_the_cell_runs(box):
     [
         ("sys.stdout.close()", []),
         ("import io; sys.stdout = io.TextIOWrapper(sys.stdout.detach()); print('a', flush=True)", ["a"]),
-        ("sys.stdout.flush(); os.dup2(os.open('f', os.O_WRONLY | os.O_CREAT), 1); print('a')", []),
+        ("os.close(1)", []),
+        ("os.dup2(os.open('f', os.O_WRONLY | os.O_CREAT), 1); print('a')", []),
     ],
 )
 def test_a_cell_can_close_or_redirect_stdout(box, change, rest):
@@ -113,6 +114,18 @@ def test_a_cell_can_close_or_redirect_stdout(box, change, rest):
         assert after_the_numbers(session.run(f"{BURST}{change}")) == rest
         assert after_the_numbers(session.run(f"import gc; gc.collect()\n{BURST}print('next')")) == ["next"]
         assert "dup2" not in change or session.download("f") == b"a\n"
+
+
+def test_threads_and_a_cells_own_choice_of_buffering_end_a_burst(box):
+    threads = "import threading; thread = threading.Thread(target=int); thread.start(); thread.join()"
+    assert after_the_numbers(box.run(f"{BURST}{threads}; print(sys.stdout.line_buffering)", **ROOM)) == ["True"]
+    choice = "sys.stdout.reconfigure(line_buffering=False); import time; time.sleep(0.1)"
+    assert after_the_numbers(box.run(f"{BURST}{choice}; print(sys.stdout.line_buffering)", **ROOM)) == ["False"]
+
+
+def test_the_functions_that_end_a_burst_can_still_be_sent_to_a_pool(box):
+    code = "import multiprocessing, os\nwith multiprocessing.Pool(1) as pool: print(pool.map(os.system, ['exit 0']), pool.map(os.listdir, '.'))"
+    assert box.run(code).output == "[0] [[]]\n"
 
 
 @given(st.data())

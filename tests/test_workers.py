@@ -1,6 +1,7 @@
 """Calls that other processes run for a large machine are like any others."""
 
 import asyncio
+import enum
 import logging
 import os
 import subprocess
@@ -83,6 +84,21 @@ def test_a_worker_that_is_killed_fails_its_own_call_and_is_replaced(wide):
         wide.run("echo; sleep 72.25", language="bash", on_output=kill_its_worker)
     assert [wide.run("1").output for _ in range(3)] == ["1\n"] * 3
     assert eventually(lambda: len(set(workers_of()) - before) == 1 and not processes_with("72.25"))
+
+
+def test_a_worker_that_was_killed_is_replaced_at_once_by_warm(wide):
+    victim = workers_of()[0]
+    victim.kill()
+    assert eventually(lambda: not victim.is_running())
+    wide.warm()
+    assert len(workers_of()) == 2
+
+
+def test_the_callers_own_classes_reach_a_worker_as_plain_values(wide):
+    Word = enum.StrEnum("Word", {"BASH": "bash", "CODE": "echo $1 $A; cat bash"})
+    data = type("Data", (bytes,), {})(b"in\n")
+    options = {"language": Word.BASH, "env": {"A": Word.BASH}, "args": [Word.BASH], "files": {Word.BASH: data}}
+    assert wide.run(Word.CODE, stdin=data, **options).stdout == "bash bash\nin\n"
 
 
 def test_a_workers_log_is_the_interpreters_and_nothing_is_left(caplog):

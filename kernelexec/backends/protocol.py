@@ -26,6 +26,10 @@ class Upload:
     source: bytes | Path
     executable: bool = False
 
+    def plain(self) -> Upload:
+        """With no subclass of the caller's."""
+        return Upload(Path(self.source) if isinstance(self.source, Path) else bytes(self.source), self.executable)
+
     def size(self) -> int:
         return self.source.stat().st_size if isinstance(self.source, Path) else len(self.source)
 

@@ -82,4 +82,4 @@ def _checked_arguments(args: object) -> tuple[str, ...]:
         raise InputError("An argument holds a NUL character, which no program can be given.")
     if sum(len(word) + 1 for word in encoded) > _MOST_ARGUMENT_BYTES:
         raise InputError(f"The arguments are over {_MOST_ARGUMENT_BYTES:,} bytes. Pass large data with stdin=.")
-    return tuple(args)
+    return tuple(map(str.__str__, args))  # Plain text, even of an enum.

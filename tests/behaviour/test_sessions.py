@@ -150,8 +150,10 @@ def test_an_interrupt_reaches_the_command_that_bash_was_starting(box):
         "trap 'sleep 0.2 && echo tidy' INT; sh -c 'echo go; sleep 60'",
         "python -c \"import os\ntry: print('go', flush=True); os.read(os.pipe()[0], 1)\n"
         "finally: os.system('sleep 0.2 && echo tidy')\"",
+        "bash -c \"trap 'sleep 0.2 && echo tidy' INT; sh -c 'echo go; sleep 60'\"",
+        "(trap 'sleep 0.2 && echo tidy' INT; sh -c 'echo go; sleep 60'; :)",
     ],
-    ids=["a trap", "a program"],
+    ids=["a trap", "a program", "a script", "a subshell"],
 )
 def test_what_cleans_up_in_a_bash_cell_is_interrupted_only_once(box, cell):
     with box.session(language="bash") as session:

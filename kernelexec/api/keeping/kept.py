@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -20,6 +21,7 @@ from kernelexec.backends.protocol import BackendSession, SandboxRequest
 from kernelexec.common.tasks import seen_out
 from kernelexec.common.telemetry import id_of_secret, ignoring, span
 from kernelexec.common.threads import in_thread
+from kernelexec.config import Settings
 from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.export.entries import CellRecord, Entry, Note
 from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
@@ -63,6 +65,10 @@ class KeptSession(RecordedSession):
         self.uploaded = dict.fromkeys(file.name for file in self.history.inputs)
         self._keeper.note_awake(self)
 
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return self._keeper.settings.replace(self.request.changes)
+
     def _record(self) -> Record:
         return parking.record_of(self._keeper.settings, self.request, list(self.uploaded))
 
@@ -75,6 +81,7 @@ class KeptSession(RecordedSession):
         self._has_new_variables |= variables != self.request.changes.get("env", {})
         changes = {**self.request.changes, "env": variables} if variables else self.request.changes
         self.request = replace(self.request, changes=changes, toolbox=request.toolbox or self.request.toolbox)
+        vars(self).pop("_settings", None)
 
     @contextlib.asynccontextmanager
     async def _using(self, *, changes: bool) -> AsyncIterator[BackendSession]:
@@ -204,7 +211,7 @@ class KeptSession(RecordedSession):
     async def _park(self) -> None:
         assert self._live and self._place and self._keeper.store
         if self._live.is_alive and not self._is_saved:
-            settings = self._keeper.settings.replace(self.request.changes)
+            settings = self._settings
             # Where the session would be lost or stuck otherwise, the limits give way to what a sandbox can hold.
             is_forced = self.clock.is_wanted or self._keeper.is_stopping
             limit = max(settings.max_snapshot_bytes, 2 * (settings.memory + settings.disk) if is_forced else 0)
@@ -264,7 +271,7 @@ class KeptSession(RecordedSession):
         async with self._lock:
             with ignoring((KernelExecError, OSError), _log, "storing a note, which is held in memory instead"):
                 if self._live is None and not self._ending:
-                    redactor = Redactor(self._keeper.settings.replace(self.request.changes).env, SHORTEST_IN_CODE)
+                    redactor = Redactor(self._settings.env, SHORTEST_IN_CODE)
                     async with self._claimed_while_parked() as place:
                         await in_thread(place.add_note, redactor.value(markdown))
                     return
@@ -288,7 +295,7 @@ class KeptSession(RecordedSession):
     async def save(self, file: BinaryIO) -> list[Lost]:
         async def work() -> list[Lost]:
             async with self._using(changes=False), self._keeper.turn(self._order):
-                return await self._save(file, self._keeper.settings.replace(self.request.changes).max_snapshot_bytes)
+                return await self._save(file, self._settings.max_snapshot_bytes)
 
         return await seen_out(work())
 
@@ -300,7 +307,7 @@ class KeptSession(RecordedSession):
         if self._was_cut_off and entries and isinstance(entries[-1], CellRecord) and entries[-1].state_lost:
             gone = Lost(None, "every variable", "the last cell did not stop as the interpreter closed, and was killed")
             manifest = parking.with_lost(manifest, [gone])
-        await in_thread(writer.finish, manifest, entries, self._keeper.settings.replace(self.request.changes).env)
+        await in_thread(writer.finish, manifest, entries, self._settings.env)
         return manifest.lost
 
     async def fork(self, count: int) -> Sequence[RecordedSession]:

@@ -95,7 +95,7 @@ class LocalKeeper(Roster):
 
         place = self.store.place(session_id) if self.store else None
         if place is None:
-            raise UnknownSessionError(parking.NO_SUCH_SESSION)
+            raise UnknownSessionError
         record = await in_thread(parking.find_record, place)
         session: KeptSession | None = self._known.get(session_id)
         if session is None:

@@ -24,7 +24,6 @@ from kernelexec.snapshots.file import Draft, TooLargeError, failing_as
 from kernelexec.snapshots.manifest import Manifest, Packages
 
 Save = Callable[[BinaryIO, int], Awaitable[object]]  # Is given the file, and the most that it may write.
-NO_SUCH_SESSION = "There is no such session. It may have been closed, or have expired. Start a new one."
 _HANDOVER_POLL_SECONDS = 0.02
 # These stay as they were, even if the session had them from an interpreter that is set up otherwise now.
 _PART_OF_THE_STATE = ("language", "memory", "disk", "max_files")
@@ -48,7 +47,7 @@ def find_record(place: Place) -> Record:
         record = place.read_record()
         if record and not place.has_expired():
             return record
-    raise UnknownSessionError(NO_SUCH_SESSION)
+    raise UnknownSessionError
 
 
 async def claim(place: Place, patience: float) -> None:

@@ -84,7 +84,7 @@ class HttpBackend:
     async def attach(self, session_id: str, request: SandboxRequest) -> HttpSession:
         env = self._changes(request).get("env")
         if not (session_id.isascii() and session_id.isalnum()):  # Such as "..", which would be another route.
-            raise UnknownSessionError("There is no such session. Start a new one.")
+            raise UnknownSessionError
         described = await self._client.json("GET", f"/v1/sessions/{session_id}")
         return HttpSession(self._client, described, env, _offer_from(described["offer"]))
 

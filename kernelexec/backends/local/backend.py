@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from kernelexec.backends.local.session import LocalSession
     from kernelexec.backends.local.staging import Staged
     from kernelexec.backends.local.workers import Workers
+    from kernelexec.backends.nodes.member import Member
     from kernelexec.sandbox.limits.ledger import Ledger
     from kernelexec.snapshots.manifest import Manifest
 
@@ -120,10 +121,7 @@ class LocalBackend:
             if worker:
                 # A worker that is short of memory cannot park a session to make room, and this process can.
                 with ignoring(CapacityError, _log, "giving a call to a worker"):
-                    result: Result = await worker.invoke(
-                        None, "call", source=source, request=request, listener=listener
-                    )
-                    return result
+                    return await _call_on(worker, source, settings, request, listener)
             return await _with_retries(lambda: self._attempt_call(source, settings, request, listener))
 
     async def _attempt_call(
@@ -257,6 +255,17 @@ class LocalBackend:
             await self._workers.close()
         await self._runtimes.close()
         await self._budget.close()
+
+
+async def _call_on(
+    worker: Member, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
+) -> Result:
+    """With plain values, as a worker cannot import the caller's own classes, such as an enum."""
+    changes = settings.model_dump(mode="json", include=set(request.changes))
+    files = {name: upload.plain() for name, upload in request.files.items()}
+    plain = replace(request, changes=changes, files=files)
+    result: Result = await worker.invoke(None, "call", source=source, request=plain, listener=listener)
+    return result
 
 
 async def _with_retries(attempt: Callable[[], Awaitable[_T]]) -> _T:

@@ -31,7 +31,7 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from kernelexec.backends.loc
 _COUNTING_SECONDS = 0.5
 CALLS_A_LOOP = 100  # In a second. More would take a third of a loop's time.
 _IDLE_SECONDS = 300
-_CLOSE_SECONDS = 10
+_CLOSE_SECONDS = _RESTART_SECONDS = 10
 
 
 class _WorkerLink:
@@ -107,6 +107,7 @@ class Workers:
         self._ledger = budget.ledger = Ledger.new(self._most)
         self._links: dict[Member, _WorkerLink] = {}
         self._wanted = self._most if self._is_fixed else 0
+        self._no_start_before = 0.0
         self._calls = 0
         self._counted_since = time.monotonic()
         self._tasks = BackgroundTasks()
@@ -125,6 +126,7 @@ class Workers:
     async def started(self) -> list[Member]:
         """Wait for those that are wanted now."""
         self._start_tending()
+        self._retire()
         self._fill_up()
         while any(link.is_alive and not (member.pool_size or member.failure) for member, link in self._links.items()):
             await asyncio.sleep(_COUNTING_SECONDS / 10)
@@ -149,23 +151,25 @@ class Workers:
 
     def _fill_up(self) -> None:
         rows = sorted(set(range(1, self._most + 1)) - {link.row for link in self._links.values()})
-        for row in rows[: max(0, self._wanted - len(self._links))]:
+        missing = self._wanted - len(self._links) if time.monotonic() >= self._no_start_before else 0
+        for row in rows[: max(0, missing)]:
             try:
                 link = _WorkerLink(self._settings, self._ledger, row, self._tasks)
             except OSError as error:
                 _log.warning("A worker process could not be started: %s", error.strerror)
                 break
             self._links[Member(link)] = link
-        for member in self._links:
-            member.probe_if_not_ready()
+        for member, link in self._links.items():
+            if link.is_alive:
+                member.probe_if_not_ready()
 
     def _retire(self) -> None:
         for member, link in list(self._links.items()):
             if not link.is_alive or (not self._is_fixed and member.idle_seconds > _IDLE_SECONDS):
                 del self._links[member]
                 self._tasks.start(member.close(_CLOSE_SECONDS))
-            if not link.is_alive and member.failure:  # It never started, and the next would fare no better.
-                self._most = self._wanted = len(self._links)
+            if not link.is_alive and member.failure:  # It did not start, and the next may fare no better.
+                self._no_start_before = time.monotonic() + _RESTART_SECONDS
 
     async def close(self) -> None:
         self._most = self._wanted = 0

@@ -57,7 +57,7 @@ class Membership:
 
     async def _request(self, cpus: int) -> None:
         """The actors reserve no CPUs, which would keep other work off a node that runs no cell."""
-        if cpus != self._requested_cpus:
+        if cpus or self._requested_cpus:  # Again and again, as another caller's request replaces this one.
             await in_thread(request_resources, cpus)
             self._requested_cpus = cpus
 

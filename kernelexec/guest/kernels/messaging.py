@@ -1,15 +1,13 @@
 """Sends a kernel's messages in step with its stdout and stderr."""
 
-import contextlib
 import json
 import signal
-from collections.abc import Iterator
 from typing import Any
 
 from jupyter_client.jsonutil import json_clean, json_default
 from jupyter_client.session import Session
 
-from .streams import Streams
+from .streams import Streams, signals_held
 
 
 def _pack(value: Any) -> bytes:
@@ -18,16 +16,6 @@ def _pack(value: Any) -> bytes:
     except (TypeError, ValueError):
         text = json.dumps(json_clean(value), ensure_ascii=False)
     return text.encode(errors="replace")
-
-
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class OrderedSession(Session):
@@ -54,7 +42,7 @@ class OrderedSession(Session):
         packed = _pack(message["content"])
         needs_confirmation = not message["msg_type"].endswith("_reply")
         with self.streams.lock:
-            with _interrupts_held():  # One between two frames would leave half a message on the socket.
+            with signals_held([signal.SIGINT]):  # One between two frames would leave half a message on the socket.
                 stream.send_multipart(self.frames_of(message, packed, self.streams.mark()))
                 self.unconfirmed += needs_confirmation
             while needs_confirmation and self.unconfirmed:  # An interrupt may have left an earlier one unread.

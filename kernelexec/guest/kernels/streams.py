@@ -4,8 +4,10 @@ import contextlib
 import fcntl
 import io
 import os
+import signal
 import sys
 import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..constants import UNSENT_BYTES
@@ -19,6 +21,16 @@ _RESERVED_DESCRIPTORS = 8
 def set_aside(descriptor: int) -> int:
     """A copy above the numbers that scripts use, which a redirection does not touch."""
     return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_OWN_DESCRIPTOR)
+
+
+@contextlib.contextmanager
+def signals_held(signals: Iterable[int]) -> Iterator[None]:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class DescriptorReserve:
@@ -102,12 +114,15 @@ class Streams:
             os.write(pipe, mark)
         return self._marks
 
-    def stdout_is_the_pipe(self) -> bool:
-        return os.path.sameopenfile(1, self._pipes[0])
+    def stdout_leads_elsewhere(self) -> bool:
+        """Not if it is closed."""
+        return libc.fcntl(1, fcntl.F_GETFD) >= 0 and not os.path.sameopenfile(1, self._pipes[0])
 
-    def mark_block(self, start: int, size: int) -> None:
-        """The next bytes of stdout have this place among all that have come from the shared buffer."""
-        os.write(self._pipes[0], b"%b%012d>%b%012d<" % (self._prefix, start, self._prefix, size))
+    def write_block(self, start: int, data: memoryview) -> None:
+        """`start` is its place among all that has come from the shared buffer."""
+        marks = b"%b%012d>%b%012d<" % (self._prefix, start, self._prefix, len(data))
+        os.write(self._pipes[0], marks)  # Apart from the data, as only a short write is never cut.
+        write_all(self._pipes[0], data)
 
     def write_error(self, data: bytes) -> None:
         if not self.in_kernel:

@@ -194,9 +194,10 @@ class MemoryBudget:
     async def admitting(self, more_bytes: int = 0, *, sandboxes: int = 1) -> AsyncIterator[None]:
         """Held while a sandbox is claimed, or the host puts something in one."""
         more_bytes += sandboxes * _NEW_SANDBOX_BYTES
+        ledger = self.ledger
 
         def wanted() -> int:
-            return self._margin + self._reserved + more_bytes
+            return self._margin + self._reserved + more_bytes + (ledger.reserved_elsewhere() if ledger else 0)
 
         # What was measured a moment ago will do for a little. Nothing is measured while there is no sandbox.
         if self._room < wanted() or more_bytes > self._margin or not self._accounts:
@@ -204,10 +205,14 @@ class MemoryBudget:
         if self._room < wanted():
             raise self._refusal()
         self._reserved += more_bytes
+        if ledger:
+            ledger.reserve(more_bytes)
         try:
             yield
         finally:
             self._reserved -= more_bytes
+            if ledger:
+                ledger.reserve(-more_bytes)
             if more_bytes > sandboxes * _NEW_SANDBOX_BYTES:  # Until the next look has seen it.
                 self._room -= more_bytes
                 self._used += more_bytes

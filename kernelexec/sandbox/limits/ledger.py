@@ -8,14 +8,15 @@ import os
 import tempfile
 from typing import Self
 
-_ROW_BYTES = 8
+_ROW_BYTES = 16  # What is held, and what has been admitted and may not be there yet.
 
 
 class Ledger:
     def __init__(self, descriptor: int, row: int) -> None:
         """Each process writes only its own row."""
         self._file = io.FileIO(descriptor)
-        self._rows = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+        cells = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+        self._held, self._reserved = cells[0::2], cells[1::2]
         self._row = row
 
     @classmethod
@@ -29,11 +30,17 @@ class Ledger:
         return self._file.fileno()
 
     def total_with(self, own_bytes: int) -> int:
-        self._rows[self._row] = own_bytes
-        return sum(self._rows)
+        self._held[self._row] = own_bytes
+        return sum(self._held)
+
+    def reserve(self, more_bytes: int) -> None:
+        self._reserved[self._row] += more_bytes
+
+    def reserved_elsewhere(self) -> int:
+        return sum(self._reserved) - self._reserved[self._row]
 
     def clear(self, row: int) -> None:
-        self._rows[row] = 0
+        self._held[row] = self._reserved[row] = 0
 
     def close(self) -> None:
         self._file.close()

@@ -20,15 +20,19 @@ class _Process(NamedTuple):
     has_own_program: bool  # Until then it has the shell's handler, and forgets what that has caught.
 
 
-def _processes_in(group: int) -> list[_Process]:
+def _processes_in(shell: int) -> list[_Process]:
+    """Those of its group, but for itself."""
     found = []
     for pid in usage.all_pids():
         with contextlib.suppress(OSError, ValueError):  # It has just ended.
-            head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
-            _state, parent, its_group, *_ = tail.split()
-            if int(its_group) == group and pid != group:
-                found.append(_Process(pid, int(parent), has_own_program=not head.endswith(b"(bash")))
+            _state, parent, group, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            if int(group) == shell and pid != shell:
+                found.append(_Process(pid, int(parent), _command_of(pid) != _command_of(shell)))
     return found
+
+
+def _command_of(pid: int) -> bytes:
+    return Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 class Interruption:
@@ -36,16 +40,17 @@ class Interruption:
 
     def __init__(self, shell: int) -> None:
         self._shell = shell
-        self._reached = {process.pid for process in _processes_in(shell) if process.has_own_program}
+        self._signalled = set(_processes_in(shell))  # As they were then.
         with contextlib.suppress(ProcessLookupError):  # It has just ended.
             os.killpg(shell, signal.SIGINT)
 
     def repeat_where_missed(self) -> None:
-        """For a shell that has not yet run its trap. A command that is cleaning up is not signalled twice."""
-        missed = [process for process in _processes_in(self._shell) if process.pid not in self._reached]
-        if not any(process.parent == self._shell for process in missed):
-            return
-        self._reached |= {process.pid for process in missed if process.has_own_program}
-        for process in missed:
+        """For a shell that has not yet run its trap. What has had the signal may be cleaning up, and is left alone."""
+        processes = _processes_in(self._shell)
+        missed = [each for each in processes if each.parent == self._shell and each not in self._signalled]
+        self._signalled.update(missed)
+        while missed:
+            process = missed.pop()
+            missed += [each for each in processes if each.parent == process.pid]
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGINT)

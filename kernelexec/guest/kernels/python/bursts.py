@@ -7,24 +7,19 @@ During a burst, the lines gather in a buffer that the host can read too.
 import _thread
 import contextlib
 import os
+import signal
 import sys
 import time
 from typing import Any
 
 from .. import usage
-from ..streams import Streams
+from ..streams import Streams, signals_held
 from .shared_buffer import SharedBuffer
 
 _LINES, _SECONDS = 500, 0.02  # So many lines in so short a time begin a burst. It is flushed that often too.
 _MOST_BLOCKS_OF_A_FLUSHER = 1000  # Between two looks. A cell that flushes each line only loses by a burst.
-# What follows these may write to the same pipe, and must come after what has been printed.
-_NEW_PROCESS_EVENTS = {"os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+_ALL_SIGNALS = signal.valid_signals()
 _STREAM_ERRORS = (OSError, RuntimeError, ValueError)  # The cell has closed it, or is in the middle of a write.
-
-
-def _is_alone() -> bool:
-    """The lines of another thread or process could be cut into, or overtake the gathered ones."""
-    return _thread._count() == 0 and set(usage.all_pids()) == {1, os.getpid()}
 
 
 class Bursts:
@@ -61,28 +56,32 @@ class Bursts:
         self._lines_left -= 1
         if self._lines_left > 0:
             return
-        if time.monotonic() - self._counting_since > _SECONDS or not _is_alone():
-            self._count_lines()
-            return
-        self.stop()
-        with contextlib.suppress(*_STREAM_ERRORS):  # Or the sandbox is at a limit.
-            self._begin()
+        is_fast = time.monotonic() - self._counting_since < _SECONDS
+        self._count_lines()
+        if is_fast and _thread._count() == 0:
+            # What a cell's handler raises must not be taken for one of these errors.
+            with signals_held(_ALL_SIGNALS), contextlib.suppress(*_STREAM_ERRORS):
+                self._begin()
 
     def _begin(self) -> None:
-        if not (self._streams.stdout_is_the_pipe() and self._stdout.line_buffering):
+        """Not beside another thread or process, whose lines could be cut into, or overtake the gathered ones."""
+        is_alone = set(usage.all_pids()) == {1, os.getpid()}
+        if not is_alone:
             return
-        if self._shared is None:
-            self._shared = SharedBuffer(self._streams, self._unsent_file)
-            sys.addaudithook(self._on_event)
+        self.stop()
+        if self._streams.stdout_leads_elsewhere() or self._stdout.write_through or not self._stdout.line_buffering:
+            return
+        self._shared = self._shared or SharedBuffer(self._streams, self._unsent_file)
         self._shared.lend_to(self._writer)
         with self._ending:
             burst = self._burst = object()
             _thread.start_new_thread(self._flush_until_quiet, (burst, self._shared))  # Unseen by `threading`.
             self._stdout.reconfigure(line_buffering=False, write_through=True)
+            self._stdout.reconfigure = self._reconfigure
 
-    def _on_event(self, name: str, _: object) -> None:
-        if name in _NEW_PROCESS_EVENTS:
-            self.stop()
+    def _reconfigure(self, **options: Any) -> None:
+        self.stop()
+        self._stdout.reconfigure(**options)
 
     def _flush_until_quiet(self, burst: object, shared: SharedBuffer) -> None:
         """So that a reader of the output still gets each line soon."""
@@ -102,7 +101,8 @@ class Bursts:
 
     def _end(self) -> None:
         assert self._shared
-        with self._ending:
+        with signals_held(_ALL_SIGNALS), self._ending:
+            vars(self._stdout).pop("reconfigure", None)
             with contextlib.suppress(*_STREAM_ERRORS):
                 self._stdout.reconfigure(line_buffering=True, write_through=False)
             self._shared.is_wanted = False

@@ -30,7 +30,7 @@ from ..streams import set_aside
 from . import script_end, tools, tracebacks
 from .bursts import Bursts
 from .libraries import Libraries
-from .patches import listings, standard_library
+from .patches import listings, other_writers, standard_library
 from .patches.matplotlib import show_open_figures
 from .preloaded import modules_in
 from .shell import ScriptShell
@@ -51,13 +51,18 @@ class PythonKernel(CellKernel, IPythonKernel):
         warnings.filters[:] = filters  # type: ignore[index]
         # The threads that this warns of are libzmq's, which a script does not have.
         warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
+        self._bursts: Bursts | None = None
         listings.patch()
+        other_writers.patch(self._end_burst)
         self._libraries = Libraries(self._note_unfit_patch)
         self._on_interrupt: Any = signal.default_int_handler
-        self._bursts: Bursts | None = None
         self._had_stdin = False
         self._cell_is_running = False
         self._is_past_deadline = False
+
+    def _end_burst(self) -> None:
+        if self._bursts:
+            self._bursts.stop()
 
     def _note_unfit_patch(self, module: str, error: Exception) -> None:
         self.faults.append(f"The patch for {module} does not fit its version ({type(error).__name__})")
@@ -137,8 +142,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         if self._bursts:
             self._bursts.watch()
         outcome = self._guarded(self._execute, cell)
-        if self._bursts:
-            self._bursts.stop()
+        self._end_burst()
         self._cell_is_running = False
         if not self.streams.in_kernel:
             self._end_forked_child(outcome)

@@ -85,10 +85,11 @@ class SharedBuffer:
             return os.write(1, data)
         size = len(data)
         end = self._sent
-        if self._streams.stdout_is_the_pipe():
-            self._streams.mark_block(end, size)
+        if self._streams.stdout_leads_elsewhere():
+            write_all(1, data)
+        else:
+            self._streams.write_block(end, data)
             end += size
-        write_all(1, data)
         header = end.to_bytes(UNSENT_HEADER)
         # Python runs no handler between these steps, as none of them is a call.
         self._memory[UNSENT_HEADER:] = _BLANK

@@ -65,6 +65,7 @@ def patch() -> None:
     def scandir(path: Any = None) -> Any:
         return _Entries(original_scandir(path))
 
+    listdir.__module__ = scandir.__module__ = "os"  # Where pickle must find them.
     os.supports_fd |= {listdir, scandir}
     vars(os).update(listdir=listdir, scandir=scandir)
     glob._StringGlobber.scandir = staticmethod(scandir)  # type: ignore[attr-defined]  # pathlib's own hold on it.

@@ -9,12 +9,11 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 from .definitions import is_written_in_python
-from .makers import Reduction, maker, then
+from .makers import ATOMS, Reduction, maker, then
 
 _IMMUTABLE = (int, float, complex, str, bytes, tuple, frozenset)
 _MUTABLE = (dict, list, set, defaultdict, OrderedDict, deque)
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
-_ATOMS = (str, bytes, int, float, bool, type(None))
 
 
 def _base_of(kind: type) -> Any:
@@ -80,7 +79,7 @@ def reduce_as_it_is(value: Any) -> Reduction:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in _ATOMS or (type(value) is tuple and all(type(item) in _ATOMS for item in value))
+    return type(value) in ATOMS or (type(value) is tuple and all(type(item) in ATOMS for item in value))
 
 
 def _arguments_of(value: Any, base: Any) -> tuple[Any, ...]:

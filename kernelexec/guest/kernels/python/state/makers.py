@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 Reduction = Any  # What `__reduce__` returns, or NotImplemented to leave it to pickle.
 _Maker = TypeVar("_Maker", bound=Callable[..., Any])
 # Pickles know them by this name, so that their own files can move.
+ATOMS = (str, bytes, int, float, bool, type(None))  # These hold no other value.
 MAKERS = ModuleType("kernelexec_makers")
 
 

@@ -12,11 +12,10 @@ from typing import Any, ClassVar
 
 from ...snapshots.journal import FATAL, Journal
 from ...snapshots.parts import Part
-from .makers import MAKERS, UnsavableError
+from .makers import ATOMS, MAKERS, UnsavableError
 from .saving import reason_of
 
 _ANCHORS = "kernelexec_anchors"
-_ATOMS = (str, bytes, int, float, bool, type(None))
 # Opcodes, by how many values they take from the stack. None is all since the mark.
 _MAKING = {
     pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2, pickle.READONLY_BUFFER: 1,
@@ -95,14 +94,14 @@ class CarefulUnpickler(_Finding, _PlainUnpickler):  # type: ignore[misc]
         pending = [value]
         while pending:
             value = pending.pop()
-            if id(value) not in self._broken and type(value) not in _ATOMS:
+            if id(value) not in self._broken and type(value) not in ATOMS:
                 self._broken[id(value)] = (value, reason)
                 pending += self._holders.pop(id(value), ())
 
     def _note_holder(self, holder: Any, parts: list[Any]) -> None:
         """A part may still be unfinished, and break later."""
         for part in parts:
-            if type(part) not in _ATOMS:
+            if type(part) not in ATOMS:
                 self._holders[id(part)].append(holder)
                 self._held.append(part)
 
