@@ -150,7 +150,7 @@ async def at_rest(box):
 
 async def soak(calls, runtime, total_memory):
     rng, tally = random.Random(0), Counter({"wrong results": 0, "hangs": 0})
-    limits = {"concurrency": 8, "min_timeout": 1, "memory": "512MiB", "total_memory": total_memory}
+    limits = {"workers": 0, "concurrency": 8, "min_timeout": 1, "memory": "512MiB", "total_memory": total_memory}
     state = tempfile.TemporaryDirectory()
     async with kernelexec.AsyncInterpreter(runtime=runtime, state_dir=state.name, idle_timeout=1, **limits) as box:
 
