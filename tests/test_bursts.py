@@ -79,11 +79,12 @@ for _ in range(300):
             count += 1
             write(f"{{count}}\\n")
     except TimeoutError: pass
-print("again")
+print("again\\n")
 signal.signal(signal.SIGALRM, signal.SIG_DFL); signal.setitimer(0, 0.0{seed}1)
 for count in itertools.count(): write(f"{{count}}\\n")
 """
-    interrupted, killed = (list(map(int, part.split())) for part in box.run(code, **ROOM).stdout.split("again"))
+    stdout, _line_being_written, _ = box.run(code, **ROOM).stdout.rsplit("\n", 2)
+    interrupted, killed = (list(map(int, part.split())) for part in stdout.split("again"))
     # A handler may stop a line from being written, once each time.
     assert interrupted == sorted(set(interrupted))
     assert interrupted[-1] - len(interrupted) < 300
@@ -92,7 +93,7 @@ for count in itertools.count(): write(f"{{count}}\\n")
 
 def test_the_end_of_a_burst_is_streamed_while_the_cell_runs(box):
     with box.session() as session:
-        code = f"{BURST}print('end'); import time; time.sleep(30)"
+        code = f"{BURST}sys.stdout.write('end\\n'); import time; time.sleep(30)"
         started = time.monotonic()
         result = session.run(code, on_output=lambda text: text.endswith("end\n") and session.interrupt())
         assert (result.exit_code, time.monotonic() - started < 20) == (130, True)

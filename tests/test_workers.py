@@ -26,10 +26,15 @@ def owner_of(marker):
 
 
 @pytest.fixture(scope="module")
-def wide():
+def with_two_workers():
     with kernelexec.Interpreter(workers=2, min_timeout=0.1) as box:
-        box.warm()
         yield box
+
+
+@pytest.fixture
+def wide(with_two_workers):
+    with_two_workers.warm()  # An earlier test may have killed one.
+    return with_two_workers
 
 
 def test_calls_are_shared_out_and_each_gets_its_own_result(wide):
