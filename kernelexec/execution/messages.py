@@ -42,6 +42,11 @@ def request(kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> lis
     return [_DELIMITER, b"", *(json.dumps(part).encode() for part in (header, {}, metadata, content))]
 
 
+def _parsed(text: bytes) -> Any:
+    """By default pydantic keeps the last 16,384 short strings, which would be ids and users' output."""
+    return from_json(text, allow_inf_nan=False, cache_strings="keys")
+
+
 def parse(frames: list[bytes], room: int) -> Message | None:
     """The message, or None if it would take more than `room` bytes of memory."""
     try:
@@ -49,9 +54,9 @@ def parse(frames: list[bytes], room: int) -> Message | None:
         cost = parsed_cost(body)
         if len(header) + len(metadata) > _LONGEST_HEADERS or cost > room:
             return None
-        kind = from_json(header)["msg_type"]
-        mark = from_json(metadata).get("mark", 0)
-        content = from_json(body, allow_inf_nan=False)
+        kind = _parsed(header)["msg_type"]
+        mark = _parsed(metadata).get("mark", 0)
+        content = _parsed(body)
         expected = [(kind, str), (mark, int), (content, dict)]
         expected += [(content[name], wanted) for name, wanted in _FIELDS.get(kind, {}).items()]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
