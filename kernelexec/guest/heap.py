@@ -4,10 +4,17 @@ import ctypes
 import gc
 import sys
 import types
+from collections import deque
+from collections.abc import Callable, Iterable
 
 from .linux import libc
 
 _MADV_COLLAPSE, _HUGE_PAGE = 25, 2**21
+_PYTHON_SIZES = range(16, 513, 16)
+_C_SIZES = (4000, 2000, 1000, 520, 250, 120, 56, 24)  # The largest first, as a gap is split to serve a smaller one.
+# The gaps are gone once so many bytes come in a row. They may spread over more, as blocks have headers.
+_RUN_BYTES, _RUN_SPREAD = 2**13, 2
+_MOST_FILLED_BYTES = 2**22
 # Python has no call that makes an object immortal. In these, that is only a value of its first field, the count.
 _VERSIONS_WITH_PLAIN_COUNTS = ((3, 12), (3, 13))
 # What modules are made of. None of these does anything as it is freed.
@@ -21,7 +28,28 @@ _LASTING_TYPES = {
 def prepare_for_forks() -> None:
     _make_modules_immortal()
     gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
+    _fill_gaps_of_python_and_c()
     _use_huge_pages()
+
+
+def _fill_gaps(allocate: Callable[[int], int], sizes: Iterable[int]) -> None:
+    """Use up the free blocks that lie scattered among used ones. Each new object would land on another page.
+
+    `allocate` returns the address of a block that is never freed.
+    """
+    for size in sizes:
+        latest: deque[int] = deque(maxlen=_RUN_BYTES // size)
+        for _ in range(_MOST_FILLED_BYTES // size):
+            latest.append(allocate(size))
+            is_one_run = len(latest) == latest.maxlen and abs(latest[-1] - latest[0]) < _RUN_SPREAD * _RUN_BYTES
+            if is_one_run and max(latest) - min(latest) < _RUN_SPREAD * _RUN_BYTES:
+                break
+
+
+def _fill_gaps_of_python_and_c() -> None:
+    allocator = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
+    _fill_gaps(allocator(("malloc", libc)), _C_SIZES)
+    _fill_gaps(allocator(("PyObject_Malloc", ctypes.pythonapi)), _PYTHON_SIZES)
 
 
 def _make_modules_immortal() -> None:
