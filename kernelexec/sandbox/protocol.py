@@ -145,7 +145,8 @@ class Runtime(Protocol):
     def enforcement(self) -> str:
         """How the limits are enforced, in words."""
 
-    def is_warm(self, template: Template) -> bool: ...
+    def is_warm(self, template: Template) -> bool:
+        """Whether it is running, and can be forked at once."""
 
     async def create(self, limits: Limits, packages: Mapping[str, Path]) -> Sandbox:
         """`packages` are folders below the image's own for packages, by where they are shown, outermost first."""

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 from kernelexec.backends.local import templates
 from kernelexec.backends.local.factory import SandboxFactory
-from kernelexec.backends.local.spares import Spare, SparePool, kind_of
+from kernelexec.backends.local.spares import Spare, SparePool, is_usable, kind_of
 from kernelexec.common.sizes import GIB
 from kernelexec.common.tasks import detached_task
 from kernelexec.config import Settings
@@ -31,9 +31,6 @@ class ContainerSparePool(SparePool):
     def _usable(self, wanted: Template, settings: Settings) -> Template:
         is_worth_it = templates.gains_by_preloading(wanted) and settings.memory >= _LEAST_MEMORY
         return super()._usable(wanted, settings) if is_worth_it else templates.bare(wanted.language)
-
-    def ready_template(self, wanted: Template, settings: Settings) -> Template:
-        return templates.bare(wanted.language)
 
     async def take(self, wanted: Template, settings: Settings) -> Spare:
         self._waiting_calls += 1
@@ -57,7 +54,7 @@ class ContainerSparePool(SparePool):
         queue = self._queue(template, settings)
         while queue and queue[0].done():
             task = queue.popleft()
-            if not task.exception() and task.result().is_alive:
+            if is_usable(task):
                 return task.result()
             self._discard(task)
         return None

@@ -56,12 +56,15 @@ class SparePool:
         return wanted if self._count else templates.bare(wanted.language)
 
     def ready_template(self, wanted: Template, settings: Settings) -> Template:
-        """Importing what one cell needs is quicker than waiting for a large template to start."""
+        """Importing what one cell needs is quicker than waiting for a template that loads more to start."""
         template = self._usable(wanted, settings)
-        if self._count and not self.factory.runtime.is_warm(template):
+        light = templates.light(template.language)
+        is_warm = self.factory.runtime.is_warm
+        if not self._count or is_warm(template):
+            return template
+        if self.factory.runtime.forks:
             self._refill(template, settings)
-            return templates.light(template.language)
-        return template
+        return light if is_warm(light) else templates.bare(template.language)
 
     def _queue(self, template: Template, settings: Settings) -> _Queue:
         kind = kind_of(template, settings)
@@ -105,7 +108,7 @@ class SparePool:
         tasks = list(queue)
         if tasks:
             await asyncio.wait(tasks)
-        failed = [task for task in tasks if task.exception() or not task.result().is_alive]
+        failed = [task for task in tasks if not is_usable(task)]
         for task in failed:
             if task in queue:
                 queue.remove(task)
@@ -117,11 +120,16 @@ class SparePool:
     async def take(self, wanted: Template, settings: Settings) -> Spare:
         await self.factory.install_packages(settings)  # Before any spare is begun, so that a failure is met once.
         template = self.ready_template(wanted, settings)
+        if self.factory.runtime.forks and not template.is_warmed_up:  # It only stands in, so it gets no spares.
+            return await self._make_now(template, settings)
         spare = await self._take_queued(template, settings)
         if spare is None:
-            spare = await self._wait_for(asyncio.create_task(self._make(template, settings, is_ahead=False)))
+            spare = await self._make_now(template, settings)
             self._refill(template, settings)
         return spare
+
+    async def _make_now(self, template: Template, settings: Settings) -> Spare:
+        return await self._wait_for(asyncio.create_task(self._make(template, settings, is_ahead=False)))
 
     async def _take_queued(self, template: Template, settings: Settings) -> Spare | None:
         queue = self._queue(template, settings)
@@ -172,6 +180,10 @@ class SparePool:
         await self.factory.runtime.stop()
         await self.cleanup.wait()
         await self.factory.close()
+
+
+def is_usable(made: asyncio.Task[Spare]) -> bool:
+    return not made.exception() and made.result().is_alive
 
 
 def kind_of(template: Template, settings: Settings) -> Hashable:

@@ -94,7 +94,7 @@ class ContainerRuntime:
         return f"the engine's cgroups, with no limit on {missing}" if missing else "the engine's cgroups"
 
     def is_warm(self, template: Template) -> bool:
-        return True
+        return False
 
     async def create(self, limits: Limits, packages: Mapping[str, Path]) -> Container:
         socket_folder = self._socket_folders / str(next(self._numbers))
