@@ -9,9 +9,10 @@ from __future__ import annotations
 import codecs
 import heapq
 import itertools
+import operator
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelexec.common.sizes import MIB
 
@@ -27,15 +28,9 @@ _MOST_HELD = 4 * MIB
 _ENTRY_BYTES = 200
 
 
-class _Held(NamedTuple):
-    """Sorted by its first three fields."""
-
-    mark: int
-    is_text: bool  # A message goes before the text that follows its mark.
-    arrival: int
-    size: int
-    kind: str
-    item: Any
+# The mark, whether it is text (a message goes before the text that follows its mark), and its arrival sort it.
+# Then come its size, its kind and itself. It is a plain tuple, as there is one for each write to stderr.
+_Held = tuple[int, bool, int, int, str, Any]
 
 
 class _Blocks:
@@ -78,7 +73,9 @@ class Sequencer:
             mark = _REST_OF_MARK.match(piece)
             if mark:
                 self._take_mark(stream, int(mark[1]), mark[2])
-            self._add_text(stream, piece[mark.end() :] if mark else self._prefix + piece)
+            text = piece[mark.end() :] if mark else self._prefix + piece
+            if text:
+                self._add_text(stream, text)
 
     def _take_mark(self, stream: int, number: int, kind: bytes) -> None:
         if stream == STDOUT:
@@ -116,9 +113,9 @@ class Sequencer:
         self._hold(mark, min(size, _MOST_HELD // 4), "message", message)
 
     def _hold(self, mark: int, size: int, kind: str, item: Any) -> None:
-        held = _Held(mark, kind != "message", next(self._arrivals), size + _ENTRY_BYTES, kind, item)
-        heapq.heappush(self._held, held)
-        self._held_size += held.size
+        size += _ENTRY_BYTES
+        heapq.heappush(self._held, (mark, kind != "message", next(self._arrivals), size, kind, item))
+        self._held_size += size
 
     def end_text(self) -> None:
         """Let go of half a character, as no more of it is coming."""
@@ -128,9 +125,18 @@ class Sequencer:
 
     def release(self, *, everything: bool = False) -> Iterator[tuple[str, Any]]:
         """Yield ("stdout" or "stderr", text) and ("message", message) as their turns come."""
+        for kind, neighbours in itertools.groupby(self._due(everything), key=operator.itemgetter(0)):
+            if kind == "message":
+                yield from neighbours
+            else:
+                yield kind, "".join([text for _, text in neighbours])
+
+    def _due(self, everything: bool) -> list[tuple[str, Any]]:
+        due = []
         reached = min(self._reached)
         # A cell that forges marks spoils its own order, and cannot make the host hold more.
-        while self._held and (everything or self._held[0].mark <= reached or self._held_size > _MOST_HELD):
-            held = heapq.heappop(self._held)
-            self._held_size -= held.size
-            yield held.kind, held.item
+        while self._held and (everything or self._held[0][0] <= reached or self._held_size > _MOST_HELD):
+            _, _, _, size, kind, item = heapq.heappop(self._held)
+            self._held_size -= size
+            due.append((kind, item))
+        return due

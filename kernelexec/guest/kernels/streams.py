@@ -16,6 +16,7 @@ from ..linux import libc
 _NAMES = ("<stdout>", "<stderr>")
 _FIRST_OWN_DESCRIPTOR = 230
 _RESERVED_DESCRIPTORS = 8
+_LONGEST_WHOLE_WRITE = 4000  # With two marks, it is within what a pipe never cuts.
 
 
 def set_aside(descriptor: int) -> int:
@@ -61,6 +62,7 @@ class Streams:
         self.lock = threading.RLock()
         self._prefix = b"\xff" + token.encode()
         self._pipes = (set_aside(1), set_aside(2))
+        self._stderr_pipe = os.fstat(2)
         self._marks = 0
         self._replaced: list[Any] = []
         self._pid = os.getpid()
@@ -108,11 +110,14 @@ class Streams:
 
     def mark(self, *, cell_begins: bool = False) -> int:
         """Write the next number to both pipes. The host shows what precedes it before what follows."""
-        self._marks += 1
-        mark = b"%b%012d%b" % (self._prefix, self._marks, b"b" if cell_begins else b".")
+        mark = self._next_mark(b"b" if cell_begins else b".")
         for pipe in self._pipes:
             os.write(pipe, mark)
         return self._marks
+
+    def _next_mark(self, kind: bytes = b".") -> bytes:
+        self._marks += 1
+        return b"%b%012d%b" % (self._prefix, self._marks, kind)
 
     def stdout_leads_elsewhere(self) -> bool:
         """Not if it is closed."""
@@ -130,6 +135,11 @@ class Streams:
         with contextlib.suppress(ValueError, RuntimeError, OSError):  # It is closed, or in the middle of a write.
             self._files[0].flush()
         with self.lock:
+            if len(data) <= _LONGEST_WHOLE_WRITE and os.path.samestat(os.fstat(2), self._stderr_pipe):
+                before, after = self._next_mark(), self._next_mark()
+                os.write(self._pipes[0], before + after)
+                os.write(self._pipes[1], before + data + after)
+                return
             self.mark()
             write_all(2, data)
             self.mark()
