@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import html
 import itertools
 import os
@@ -11,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
+
+import pybase64
 
 from kernelexec.common.names import check_name, portable_part
 from kernelexec.errors import KernelExecError
@@ -164,7 +165,7 @@ class Attachment:
     def to_dict(self) -> dict[str, Any]:
         """As JSON types, with `data` in base64. `executable` and `origin` are left out at their defaults."""
         entry: dict[str, Any] = {"name": self.name, "mime_type": self.mime_type}
-        entry["data"] = base64.b64encode(self.data).decode()
+        entry["data"] = pybase64.b64encode_as_string(self.data)
         if self.executable:
             entry["executable"] = True
         if self.origin != "workspace":
@@ -174,7 +175,7 @@ class Attachment:
     @classmethod
     def from_dict(cls, entry: dict[str, Any]) -> Self:
         """The attachment that `to_dict` gave `entry` for."""
-        data = base64.b64decode(entry["data"])
+        data = pybase64.b64decode(entry["data"])
         return cls(
             entry["name"], entry["mime_type"], data, entry.get("executable", False), entry.get("origin", "workspace")
         )
@@ -308,7 +309,7 @@ class Result:
             text = f"{text.rstrip()}\n[Attachments: {', '.join(unnamed)}]"
         bundle = {"text/plain": text, "text/html": f"<pre>{html.escape(text)}</pre>"}
         for image in self.images:
-            data = base64.b64encode(image.data).decode()
+            data = pybase64.b64encode_as_string(image.data)
             # In an <img>, the scripts of an SVG do not run.
             bundle["text/html"] += f'<img src="data:{html.escape(image.mime_type)};base64,{data}">'
             if image.mime_type in ("image/png", "image/jpeg"):  # For viewers that show no HTML.

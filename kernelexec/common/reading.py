@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pybase64
+
 from kernelexec.errors import InputError
 
 
@@ -54,3 +56,11 @@ def explain(problems: Iterable[Mapping[str, Any]], known: Iterable[str] = ()) ->
             reason = problem["msg"].removeprefix("Value error, ")
             sentences.append(f"{place}: {reason}." if place else f"{reason}.")
     return " ".join(sentences)
+
+
+def from_base64(text: str, subject: str) -> bytes:
+    """It may be wrapped in lines. `subject` begins the error's sentence."""
+    try:
+        return pybase64.b64decode("".join(text.split()), validate=True)
+    except (ValueError, AttributeError):
+        raise InputError(f"{subject} is not base64.") from None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kernelexec.common.reading import from_base64
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.common.text import check_code
 from kernelexec.errors import InputError
@@ -52,10 +53,7 @@ def keywords_of(invocation: Mapping[str, Any]) -> dict[str, Any]:
         return keywords
     if keywords["stdin"] is not None:
         raise InputError("Give stdin or stdin_base64, and not both.")
-    try:
-        return keywords | {"stdin": base64.b64decode("".join(invocation["stdin_base64"].split()), validate=True)}
-    except (ValueError, AttributeError):
-        raise InputError("stdin_base64 is not base64.") from None
+    return keywords | {"stdin": from_base64(invocation["stdin_base64"], "stdin_base64")}
 
 
 def _checked_stdin(stdin: object) -> bytes:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import base64
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pybase64
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
@@ -34,7 +34,7 @@ class Body:
             data = part.data if isinstance(part, InBase64) else part
             for start in range(0, len(data), _PIECE_SIZE):
                 piece = data[start : start + _PIECE_SIZE]
-                yield base64.b64encode(piece) if isinstance(part, InBase64) else piece
+                yield pybase64.b64encode(piece) if isinstance(part, InBase64) else piece
 
     async def pieces(self) -> AsyncIterator[bytes]:
         gathered = bytearray()

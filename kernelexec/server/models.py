@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Iterable, ValuesView
 from typing import Annotated, Any, get_origin
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, create_model, model_validator
 
 from kernelexec.backends.protocol import Upload
+from kernelexec.common.reading import from_base64
 from kernelexec.config import Settings
 from kernelexec.config.scope import Layer, Request
 from kernelexec.config.settings import SCOPES, names_in
@@ -68,10 +68,7 @@ class SandboxWithFiles(Sandbox):
         uploads = {}
         programs = set(self.executable or ())
         for name, text in (self.files or {}).items():
-            try:
-                uploads[name] = Upload(base64.b64decode("".join(text.split()), validate=True), name in programs)
-            except ValueError:
-                raise InputError(f"The content of the file {name!r} is not base64.") from None
+            uploads[name] = Upload(from_base64(text, f"The content of the file {name!r}"), name in programs)
         if not programs <= uploads.keys():
             raise InputError(f"executable names {min(programs - uploads.keys())!r}, which is not among the files.")
         return uploads

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, BinaryIO
 from urllib.parse import quote
+
+import pybase64
 
 from kernelexec.backends.http.client import Client, encoded
 from kernelexec.backends.http.session import HttpSession
@@ -19,7 +20,7 @@ from kernelexec.result import Listener, Result
 
 
 def _files_as_json(files: Uploads) -> dict[str, Any]:
-    body: dict[str, Any] = {"files": {name: base64.b64encode(file.read()).decode() for name, file in files.items()}}
+    body: dict[str, Any] = {"files": {name: pybase64.b64encode_as_string(file.read()) for name, file in files.items()}}
     programs = [name for name, file in files.items() if file.executable]
     if programs:
         body["executable"] = programs

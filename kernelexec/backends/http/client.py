@@ -19,6 +19,7 @@ _CONNECT_SECONDS = 30
 # Shorter than the server's, or a cell could be sent on a connection that it is just closing.
 _KEEP_ALIVE_SECONDS = 15
 _FIRST_FAILING_STATUS = 300
+_READ_BYTES = 2**20
 
 
 def _error_from(body: Mapping[str, Any]) -> KernelExecError:
@@ -45,6 +46,7 @@ class Client:
         if self._http is None:  # It has to be made on the loop that uses it.
             self._http = aiohttp.ClientSession(
                 headers={"Authorization": f"Bearer {self._token}"},
+                read_bufsize=_READ_BYTES,
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             )
