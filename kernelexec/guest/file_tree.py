@@ -14,7 +14,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 _LONGEST_PATH, _DEEPEST = 1024, 100
@@ -83,6 +83,31 @@ class _Opened:
             os.close(self._descriptor)
 
 
+class _Parent:
+    """The folder that a path is in, and its name there, for a `with` block."""
+
+    def __init__(self, root: int, path: str, opened: Callable[..., _Opened], make: bool) -> None:
+        *parents, self._name = path.split("/")
+        self._folder = root
+        self._on_the_way: list[_Opened] = []
+        try:
+            for parent in parents:
+                if make and not os.access(parent, os.F_OK, dir_fd=self._folder, follow_symlinks=False):
+                    os.mkdir(parent, 0o755, dir_fd=self._folder)
+                self._on_the_way.append(opened(self._folder, parent, is_folder=True))
+                self._folder = self._on_the_way[-1].__enter__()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self) -> tuple[int, str]:
+        return self._folder, self._name
+
+    def __exit__(self, *_: object) -> None:
+        while self._on_the_way:
+            self._on_the_way.pop().__exit__()
+
+
 class FileTree:
     """Paths are relative to the folder that `root` is open on. Every method blocks."""
 
@@ -94,20 +119,8 @@ class FileTree:
     def _root(self) -> int:
         return self._root_descriptor
 
-    def _parent(self, path: str, *, make: bool = False) -> contextlib.AbstractContextManager[tuple[int, str]]:
-        """The folder that `path` is in, and its name there."""
-        return self._descend(path, make) if "/" in path else contextlib.nullcontext((self._root(), path))
-
-    @contextlib.contextmanager
-    def _descend(self, path: str, make: bool) -> Iterator[tuple[int, str]]:
-        *parents, name = path.split("/")
-        with contextlib.ExitStack() as stack:
-            folder = self._root()
-            for parent in parents:
-                if make and not os.access(parent, os.F_OK, dir_fd=folder, follow_symlinks=False):
-                    os.mkdir(parent, 0o755, dir_fd=folder)
-                folder = stack.enter_context(self._opened(folder, parent, is_folder=True))
-            yield folder, name
+    def _parent(self, path: str, *, make: bool = False) -> _Parent:
+        return _Parent(self._root(), path, self._opened, make)
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[BinaryIO]:
@@ -123,21 +136,16 @@ class FileTree:
             return os.fstat(file.fileno()).st_size
 
     def read(self, path: str, size: int) -> bytes:
-        return self._read_below(self._root(), path, size)
-
-    def _read_below(self, folder: int, path: str, size: int) -> bytes:
-        """With no buffer and no generator, which would be most of the time for a small file."""
-        name, _, rest = path.partition("/")
-        opened = self._opened(folder, name, is_folder=bool(rest))
-        with opened as descriptor:
-            if rest:
-                return self._read_below(descriptor, rest, size)
-            size = min(size, opened.size)
-            data = os.pread(descriptor, size, 0) if size <= _COPY_BYTES else b""
-            if len(data) == size:
-                return data
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read(size)
+        """A small file gets no buffer, which would be most of its time."""
+        with self._parent(path) as (folder, name):
+            opened = self._opened(folder, name, is_folder=False)
+            with opened as descriptor:
+                size = min(size, opened.size)
+                data = os.pread(descriptor, size, 0) if size <= _COPY_BYTES else b""
+                if len(data) == size:
+                    return data
+                with open(descriptor, "rb", closefd=False) as file:
+                    return file.read(size)
 
     def put(self, path: str, source: BinaryIO, mode: int) -> Stamp:
         """The file appears whole or not at all."""
