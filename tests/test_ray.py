@@ -47,6 +47,7 @@ def requested_cpus():
 
 
 def story():
+    from kernelexec.backends.ray.demand import Demand
     from kernelexec.cluster import connect
 
     with cluster() as start_node, tempfile.TemporaryDirectory() as folder:
@@ -113,6 +114,10 @@ def story():
             assert eventually(lambda: box.run("") and len(actors()) == 2 and box.offer().settings.concurrency == 4, 60)
             calls = [pool.submit(box.run, "import time; time.sleep(3)") for _ in range(4)]
             assert eventually(lambda: requested_cpus() == 4), "the autoscaler is told of the load"
+            other_caller = Demand()
+            other_caller.announce(3)
+            assert requested_cpus() == 7
+            other_caller.announce(0)
             assert {call.result().status for call in calls} == {"ok"}
             assert eventually(lambda: requested_cpus() == 0)
 

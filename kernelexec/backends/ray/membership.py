@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 
 from kernelexec.backends.local.capacity import loops_for
 from kernelexec.backends.nodes.member import Member
+from kernelexec.backends.ray.demand import Demand
 from kernelexec.backends.ray.link import RayLink
 from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.telemetry import ignoring
@@ -33,7 +33,7 @@ class Membership:
         self._cpus: dict[str, int] = {}
         self._cells = 0  # That are running or waiting.
         self._most_cells = 0  # Since the last look.
-        self._requested_cpus = 0
+        self._demand = Demand()
         self._closing = BackgroundTasks()
 
     def __iter__(self) -> Iterator[Member]:
@@ -57,9 +57,8 @@ class Membership:
 
     async def _request(self, cpus: int) -> None:
         """The actors reserve no CPUs, which would keep other work off a node that runs no cell."""
-        if cpus or self._requested_cpus:  # Again and again, as another caller's request replaces this one.
-            await in_thread(request_resources, cpus)
-            self._requested_cpus = cpus
+        if cpus or self._demand.cpus:
+            await in_thread(self._demand.announce, cpus)
 
     def _update(self, nodes: list[dict[str, Any]], demand: int) -> None:
         # A node without CPUs, as a head often is, is not meant to do work.
