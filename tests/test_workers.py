@@ -12,6 +12,7 @@ import pytest
 from support import eventually, processes_with
 
 import kernelexec
+from kernelexec.sandbox.limits.ledger import Ledger
 
 
 def workers_of(pid=None):
@@ -141,3 +142,15 @@ sys.stdin.read()
         started = workers_of(host.pid)
         host.kill()
     assert eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in started))
+
+
+def test_what_one_process_has_admitted_counts_in_all():
+    own = Ledger()
+    own.reserve(5)
+    own.share(workers=2)
+    workers = [Ledger.joined(own.fileno(), row) for row in (1, 2)]
+    workers[0].reserve(30)
+    assert (own.total_with(100), workers[0].total_with(20), workers[1].reserved()) == (100, 120, 35)
+    own.clear(1)
+    assert (workers[1].total_with(0), workers[1].reserved()) == (100, 5)
+    own.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -65,7 +64,7 @@ class KeptSession(RecordedSession):
         self.uploaded = dict.fromkeys(file.name for file in self.history.inputs)
         self._keeper.note_awake(self)
 
-    @functools.cached_property
+    @property
     def _settings(self) -> Settings:
         return self._keeper.settings.replace(self.request.changes)
 
@@ -81,7 +80,6 @@ class KeptSession(RecordedSession):
         self._has_new_variables |= variables != self.request.changes.get("env", {})
         changes = {**self.request.changes, "env": variables} if variables else self.request.changes
         self.request = replace(self.request, changes=changes, toolbox=request.toolbox or self.request.toolbox)
-        vars(self).pop("_settings", None)
 
     @contextlib.asynccontextmanager
     async def _using(self, *, changes: bool) -> AsyncIterator[BackendSession]:

@@ -121,8 +121,22 @@ class LocalBackend:
             if worker:
                 # A worker that is short of memory cannot park a session to make room, and this process can.
                 with ignoring(CapacityError, _log, "giving a call to a worker"):
-                    return await _call_on(worker, source, settings, request, listener)
+                    return await self._call_on(worker, source, settings, request, listener)
             return await _with_retries(lambda: self._attempt_call(source, settings, request, listener))
+
+    async def _call_on(
+        self, worker: Member, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
+    ) -> Result:
+        """With plain values, as a worker cannot import the caller's own classes, such as an enum."""
+        changes = settings.model_dump(mode="json", include=set(request.changes))
+        files = {name: upload.plain() for name, upload in request.files.items()}
+        plain = replace(request, changes=changes, files=files)
+        result: Result = await worker.invoke(None, "call", source=source, request=plain, listener=listener)
+        image_id = result.environment["image"]
+        if image_id not in self._image_records:  # Now, as the worker may end before the record is asked for.
+            with ignoring(SandboxError, _log, "fetching an image's record from a worker"):
+                self._image_records[image_id] = await worker.invoke(None, "image_record", image_id=image_id)
+        return result
 
     async def _attempt_call(
         self, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
@@ -210,10 +224,7 @@ class LocalBackend:
         return branches
 
     async def image_record(self, image_id: str) -> ImageRecord | None:
-        record = self._image_records.get(image_id)
-        for worker in self._workers.ready() if self._workers else ():
-            record = record or await worker.invoke(None, "image_record", image_id=image_id)
-        return record
+        return self._image_records.get(image_id)
 
     async def trouble(self) -> str | None:
         return self._runtimes.trouble(self.settings)
@@ -255,17 +266,6 @@ class LocalBackend:
             await self._workers.close()
         await self._runtimes.close()
         await self._budget.close()
-
-
-async def _call_on(
-    worker: Member, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
-) -> Result:
-    """With plain values, as a worker cannot import the caller's own classes, such as an enum."""
-    changes = settings.model_dump(mode="json", include=set(request.changes))
-    files = {name: upload.plain() for name, upload in request.files.items()}
-    plain = replace(request, changes=changes, files=files)
-    result: Result = await worker.invoke(None, "call", source=source, request=plain, listener=listener)
-    return result
 
 
 async def _with_retries(attempt: Callable[[], Awaitable[_T]]) -> _T:

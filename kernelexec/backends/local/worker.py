@@ -47,7 +47,7 @@ class _Worker(logging.Handler):
         log = logging.getLogger("kernelexec")
         log.setLevel(log_level)
         log.addHandler(self)
-        self._node = Node(LocalBackend(settings, Ledger(self._ledger, row)))
+        self._node = Node(LocalBackend(settings, Ledger.joined(self._ledger, row)))
 
     async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:

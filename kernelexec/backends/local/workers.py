@@ -104,7 +104,8 @@ class Workers:
         self._is_fixed = settings.workers is not None
         self._most = most_workers(settings)
         self._settings = settings.model_copy(update={"workers": 0, "concurrency": concurrency})
-        self._ledger = budget.ledger = Ledger.new(self._most)
+        self._ledger = budget.ledger
+        self._ledger.share(self._most)
         self._links: dict[Member, _WorkerLink] = {}
         self._wanted = self._most if self._is_fixed else 0
         self._no_start_before = 0.0

@@ -43,7 +43,7 @@ class MemoryBudget:
     """
 
     def __init__(self, total: int | None, ledger: Ledger | None = None) -> None:
-        self.ledger = ledger  # Shared with the budgets of an interpreter's workers, if it has any.
+        self.ledger = ledger or Ledger()
         self.drop_spares: Callable[[], None] = lambda: None
         self.parkers: list[Callable[[], Awaitable[bool]]] = []  # Each parks one idle session, if it has any.
         self._total = total
@@ -52,7 +52,6 @@ class MemoryBudget:
         self._reserve = _share(self._ceiling, 20, 24 * MIB, 256 * MIB)  # For the host itself.
         self._accounts: dict[Sandbox, Account] = {}
         self._used = 0
-        self._reserved = 0  # For what has been admitted, and may not be there yet.
         self._victim: Account | None = None  # While it is being stopped.
         self._room = self._ceiling
         with ignoring(OSError, _log, "measuring the memory of a machine that only drives a cluster"):
@@ -92,7 +91,7 @@ class MemoryBudget:
 
     def close_account(self, sandbox: Sandbox) -> None:
         del self._accounts[sandbox]
-        if self.ledger and not self._accounts:  # Nothing is measured from now on.
+        if not self._accounts:  # Nothing is measured from now on.
             self.ledger.total_with(0)
 
     def room_for_host(self) -> int:
@@ -108,9 +107,7 @@ class MemoryBudget:
         return min(rooms)
 
     def _room_beside(self, accounts: list[Account]) -> int:
-        self._used = sum(account.used for account in accounts)
-        if self.ledger:
-            self._used = self.ledger.total_with(self._used)
+        self._used = self.ledger.total_with(sum(account.used for account in accounts))
         room = self._left_by_system(accounts) - self._reserve
         return min(room, self._total - self._used) if self._total else room
 
@@ -194,25 +191,20 @@ class MemoryBudget:
     async def admitting(self, more_bytes: int = 0, *, sandboxes: int = 1) -> AsyncIterator[None]:
         """Held while a sandbox is claimed, or the host puts something in one."""
         more_bytes += sandboxes * _NEW_SANDBOX_BYTES
-        ledger = self.ledger
 
         def wanted() -> int:
-            return self._margin + self._reserved + more_bytes + (ledger.reserved_elsewhere() if ledger else 0)
+            return self._margin + self.ledger.reserved() + more_bytes
 
         # What was measured a moment ago will do for a little. Nothing is measured while there is no sandbox.
         if self._room < wanted() or more_bytes > self._margin or not self._accounts:
             await self._make_room(wanted())
         if self._room < wanted():
             raise self._refusal()
-        self._reserved += more_bytes
-        if ledger:
-            ledger.reserve(more_bytes)
+        self.ledger.reserve(more_bytes)
         try:
             yield
         finally:
-            self._reserved -= more_bytes
-            if ledger:
-                ledger.reserve(-more_bytes)
+            self.ledger.reserve(-more_bytes)
             if more_bytes > sandboxes * _NEW_SANDBOX_BYTES:  # Until the next look has seen it.
                 self._room -= more_bytes
                 self._used += more_bytes
