@@ -30,6 +30,10 @@ def build_image(spec: Spec, draft: Path, cache: Path, mirror: str | None, run: R
     if not spec.is_trusted:
         rootfs.remove_outward_links(root / "usr")
     rootfs.complete(root)
+    if spec.optional_pip:
+        exit_code, output = run(_pip_install(root, "--no-deps", "--only-binary=:all:", "--", *spec.optional_pip))
+        if exit_code:
+            print(f"Going on without {', '.join(spec.optional_pip)}:\n{readable_output(output)}", file=sys.stderr)
     for label, program in _finishing_steps(spec, root).items():
         print(f"{label}...", file=sys.stderr)
         exit_code, output = run(program)
@@ -58,12 +62,16 @@ def run_installer(job: dict[str, Any], lock: int) -> list[Package]:
     return packages
 
 
+def _pip_install(root: Path, *arguments: str) -> Program:
+    command = ["uv", "pip", "install", "--system", "--no-cache", "--link-mode=copy", *arguments]
+    return with_index(Program(root, command, writable={"/usr": root / "usr"}))
+
+
 def _finishing_steps(spec: Spec, root: Path) -> dict[str, Program]:
     writable = {"/usr": root / "usr"}
     steps = {}
     if spec.pip:
-        command = ["uv", "pip", "install", "--system", "--no-cache", "--link-mode=copy", "--", *spec.pip]
-        steps["Installing pip packages"] = with_index(Program(root, command, writable=writable))
+        steps["Installing pip packages"] = _pip_install(root, "--", *spec.pip)
     finish = guest_command("finish_image", "-B")
     steps["Compiling and indexing fonts"] = Program(root, finish, {GUEST_TARGET: GUEST_SOURCE}, writable)
     return steps

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,8 @@ LINKS = {
     "/lib64": "usr/lib64",
     "/mnt/data": "../work",
 }
+# Folders that programs written for other sandboxes expect to write to.
+_ALIASES = {"/workspace": "work", "/root": "home/user"}
 ENVIRONMENT = {
     "PATH": "/usr/bin",
     "HOME": "/home/user",
@@ -64,3 +66,9 @@ class Program:
 
 # Runs a program in a sandbox, and returns its exit code with all that it wrote.
 Runner = Callable[[Program], tuple[int, str]]
+
+
+def aliases_beside(mounts: Iterable[str]) -> dict[str, str]:
+    """Links for a sandbox's root, less those in whose place a host folder is shown."""
+    taken = {f"/{target.split('/')[1]}" for target in mounts}
+    return {link: target for link, target in _ALIASES.items() if link not in taken}

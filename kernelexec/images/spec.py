@@ -31,6 +31,7 @@ class _SpecFile(BaseModel):
     channel: str = CONDA_FORGE
     conda: Entries = ()
     pip: Entries = ()
+    optional_pip: Entries = ()
     trusted: bool = True
 
 
@@ -42,6 +43,7 @@ class Spec:
     conda: tuple[str, ...]  # With those of the base, as is `pip`.
     pip: tuple[str, ...]
     is_trusted: bool = True  # If not, the host runs none of its programs.
+    optional_pip: tuple[str, ...] = ()  # Installed without what they depend on, if the index can be reached.
 
     @property
     def name(self) -> str:
@@ -98,4 +100,5 @@ def load_spec(image: str, children: tuple[Path, ...] = ()) -> Spec:
     built_in = file.extends.strip().lower()
     base = load_spec(built_in if built_in in BUILT_IN_IMAGES else str(path.parent / file.extends), (*children, path))
     is_trusted = file.trusted and base.is_trusted
-    return Spec(path, base, file.channel, base.conda + file.conda, base.pip + file.pip, is_trusted)
+    optional_pip = base.optional_pip + file.optional_pip
+    return Spec(path, base, file.channel, base.conda + file.conda, base.pip + file.pip, is_trusted, optional_pip)

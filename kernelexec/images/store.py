@@ -56,7 +56,7 @@ def _digest(content: bytes) -> str:
 
 def image_id(spec: Spec) -> str:
     conda_packages: object = read_lock(spec) or (spec.channel, spec.conda)
-    contents = json.dumps([_RECIPE, conda_platform(), conda_packages, spec.pip, spec.is_trusted])
+    contents = json.dumps([_RECIPE, conda_platform(), conda_packages, spec.pip, spec.is_trusted, *spec.optional_pip])
     return f"{spec.name}-{_digest(contents.encode())}"
 
 

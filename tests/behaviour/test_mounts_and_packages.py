@@ -67,3 +67,13 @@ def test_a_session_gains_packages_and_keeps_its_state(local_box):
         result = session.run("echo $x; sqlformat --version; Rscript -e 'cat(class(zoo::zoo()))'", language="bash")
         assert (result.output, result.environment["r_packages"]) == ("3\n0.5.1\nzoo", added["r_packages"])
         assert neighbour.run("ls -A /opt/packages", language="bash").output == ""
+
+
+def test_the_folders_of_other_sandboxes_lead_to_ours_unless_one_is_mounted(local_box, backend, tmp_path):
+    result = local_box.run("touch /workspace/a /root/b; ls ~", language="bash")
+    assert (result.stdout, [attachment.name for attachment in result.attachments]) == ("b\n", ["a"])
+    if backend == "bubblewrap":  # An engine would import the image a second time.
+        tmp_path.chmod(0o755)
+        (tmp_path / "shown").touch()
+        mounted = local_box.run("ls /workspace; ls", language="bash", mounts={"/workspace": tmp_path})
+        assert mounted.stdout == "shown\n"

@@ -14,6 +14,7 @@ from kernelexec.images.program import (
     SANDBOX_USER,
     TRUSTED_ROOT,
     Program,
+    aliases_beside,
 )
 from kernelexec.sandbox import apparmor
 
@@ -68,9 +69,10 @@ def outer(image: Mapping[str, Path], packages: Path, mounts: Mapping[str, Path],
 
 def _sandbox_root(shown: Mapping[str, Path]) -> list[str]:
     """All that every sandbox has in common. None of it can be written."""
+    links = _SANDBOX_LINKS | aliases_beside(shown)
     return [
         "--tmpfs", SANDBOX_ROOT,
-        *_each("--symlink", {SANDBOX_ROOT + link: target for link, target in _SANDBOX_LINKS.items()}),
+        *_each("--symlink", {SANDBOX_ROOT + link: target for link, target in links.items()}),
         *(word for folder in _MOUNT_POINTS for word in ("--dir", SANDBOX_ROOT + folder)),
         *_each("--dev-bind", {f"{SANDBOX_ROOT}/dev/{name}": f"/dev/{name}" for name in _DEVICES}),
         *_each("--ro-bind", {SANDBOX_ROOT + target: source for target, source in shown.items()}),

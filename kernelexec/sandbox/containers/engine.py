@@ -87,8 +87,8 @@ def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry
 
 
-def _add_links(archive: tarfile.TarFile) -> None:
-    for name, target in LINKS.items():
+def _add_links(archive: tarfile.TarFile, links: Mapping[str, str] = LINKS) -> None:
+    for name, target in links.items():
         link = tarfile.TarInfo(name.removeprefix("/"))
         link.type = tarfile.SYMTYPE
         link.linkname = target
@@ -130,15 +130,17 @@ class Engine:
             limits["nproc"] = _PODMAN_PROCESSES
         return [{"Name": name, "Soft": value, "Hard": value} for name, value in limits.items()]
 
-    def load(self, image: Image) -> str:
+    def load(self, image: Image, links: Mapping[str, str]) -> str:
         """The engine's tag for the image's root file system, which is imported with no registry."""
 
         def add_root(archive: tarfile.TarFile) -> None:
             print(f"Importing the image {image.id} into {self.name}. This happens once.", file=sys.stderr)
             archive.add(image.root, ".", filter=_owned_by_root)
+            _add_links(archive, links)
 
+        version = image.id.rpartition("-")[2] + "".join(links).replace("/", "-")
         with locked(image.folder / f".{self.name}.lock", fcntl.LOCK_EX):
-            return self._tag_for(image.id.rpartition("-")[2], add_root)
+            return self._tag_for(version, add_root)
 
     def _tag_for(self, version: str, fill: Callable[[tarfile.TarFile], None]) -> str:
         repository = "localhost/kernelexec"

@@ -18,7 +18,7 @@ from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import InputError, SandboxError
-from kernelexec.images.program import ENVIRONMENT, GUEST_TARGET, SANDBOX_USER, guest_command
+from kernelexec.images.program import ENVIRONMENT, GUEST_TARGET, SANDBOX_USER, aliases_beside, guest_command
 from kernelexec.images.store import Image
 from kernelexec.sandbox.containers.container import Container
 from kernelexec.sandbox.containers.engine import ENGINE_ERRORS, GVISOR, OWNER_LABEL, Engine, binds
@@ -52,7 +52,7 @@ class ContainerRuntime:
         self._user, self._group = self._identity()
         self._check_paths()
         try:
-            self._tag = engine.load(image)
+            self._tag = engine.load(image, aliases_beside(self._mounts))
         except ENGINE_ERRORS as error:
             raise SandboxError(f"Cannot import the image into {engine.name}: {error}") from None
         self._owner = secrets.token_hex(8)
