@@ -76,3 +76,10 @@ def try_send(channel: socket.socket, data: bytes) -> bytes:
         _log.debug("A sandbox could not be written to: %s", error_name(error))
         return b""
     return data[sent:]
+
+
+def root_of(pidfd: int) -> str:
+    """The path by which the host sees a process's root folder."""
+    with open(f"/proc/self/fdinfo/{pidfd}", "rb") as info:
+        pid = next(line.split()[1] for line in info if line.startswith(b"Pid:"))
+    return f"/proc/{pid.decode()}/root"

@@ -122,6 +122,9 @@ class Sandbox(Protocol):
     def memory_used(self) -> int:
         """In bytes, files included. This blocks."""
 
+    def cpu_waits(self) -> dict[str, float]:
+        """The seconds that each living thread has spent waiting for a CPU, as far as that is known. This blocks."""
+
     async def limits_hit(self) -> Counter[str]:
         """How often each limit, by the name of its setting, has been met so far."""
 

@@ -24,10 +24,11 @@ from kernelexec.sandbox.bubblewrap.files import SandboxFiles
 from kernelexec.sandbox.bubblewrap.launcher import Launcher
 from kernelexec.sandbox.bubblewrap.requests import readable, receive, send
 from kernelexec.sandbox.bubblewrap.templates import UnsupervisedProcess
-from kernelexec.sandbox.descriptors import file_of, has_hung_up, own, socket_pair, stream_socket
+from kernelexec.sandbox.descriptors import file_of, has_hung_up, own, root_of, socket_pair, stream_socket
 from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, disk_tmpfs_options
 from kernelexec.sandbox.limits.cgroups import Cgroup
 from kernelexec.sandbox.limits.hierarchy import memory_held
+from kernelexec.sandbox.limits.waits import waits_in_proc
 from kernelexec.sandbox.limits.watchdog import Watchdog
 from kernelexec.sandbox.protocol import KernelEnds, KernelProcess, Limits, Template
 from kernelexec.sandbox.supervised import SupervisedProcess
@@ -155,6 +156,10 @@ class BubblewrapSandbox:
         if self._watchdog:
             return self._watchdog.memory_used()
         return memory_held(self.cgroup, self.files.used_bytes()) if self.cgroup else 0
+
+    def cpu_waits(self) -> dict[str, float]:
+        assert self._init_pidfd
+        return waits_in_proc(f"{root_of(self._init_pidfd.fileno())}/proc") if self.is_alive else {}
 
     async def limits_hit(self) -> Counter[str]:
         if self._cgroup:

@@ -22,6 +22,7 @@ from kernelexec.sandbox.containers.init_client import ContainerFiles, InitSocket
 from kernelexec.sandbox.descriptors import has_hung_up
 from kernelexec.sandbox.limits.cgroups import read_counters
 from kernelexec.sandbox.limits.hierarchy import memory_held
+from kernelexec.sandbox.limits.waits import waits_in_cgroup
 from kernelexec.sandbox.protocol import KernelEnds, Template
 from kernelexec.sandbox.supervised import SupervisedProcess
 
@@ -116,6 +117,9 @@ class Container:
 
     def memory_used(self) -> int:
         return memory_held(self.cgroup) if self.cgroup else 0
+
+    def cpu_waits(self) -> dict[str, float]:
+        return waits_in_cgroup(self.cgroup) if self.cgroup else {}
 
     def claim(self) -> None:
         """The engine's limits hold from the start."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from kernelexec.common.sizes import GIB, KIB, bytes_in_use
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
+from kernelexec.sandbox.descriptors import root_of
 
 _log = logging.getLogger(__name__)
 # It looks again before the sandbox could have used up its room, within these bounds.
@@ -27,9 +28,8 @@ _SYS_PIDFD_SEND_SIGNAL = 424  # Conda's Pythons do not have signal.pidfd_send_si
 
 class Watchdog:
     def __init__(self, init_pidfd: int, limit: int) -> None:
-        pid = re.findall(r"Pid:\s*(\d+)", Path(f"/proc/self/fdinfo/{init_pidfd}").read_text())[0]
         self.kills = 0
-        self._root = f"/proc/{pid}/root"
+        self._root = root_of(init_pidfd)
         self._limit = limit
         self._shared_sizes: dict[str, tuple[int, float]] = {}  # Of each process, with when that was measured.
 
