@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         Lost,
         Result,
         Status,
+        Table,
         ToolCall,
     )
     from kernelexec.snapshots.reports import Snapshot
@@ -45,7 +46,8 @@ __all__ = [
     "AsyncInterpreter", "AsyncSession", "Attachment", "CapacityError", "CellError", "CellTimeoutError", "Chunk",
     "ClosedError", "ErrorInfo", "ImageError", "InputError", "Interpreter", "KernelExecError", "Lost",
     "MissingFileError", "NotebookError", "Offer", "PackageError", "RemoteError", "Result", "SandboxError", "Session",
-    "SessionInfo", "Settings", "Snapshot", "SnapshotError", "Status", "ToolCall", "connect", "connect_async", "run",
+    "SessionInfo", "Settings", "Snapshot", "SnapshotError", "Status", "Table", "ToolCall", "connect", "connect_async",
+    "run",
 ]  # fmt: skip
 _HOMES = (
     "errors",

@@ -91,6 +91,28 @@ class Lost:
     reason: str
 
 
+@dataclass(frozen=True)
+class Table:
+    """The values of a data frame that a cell displayed, as JSON types.
+
+    A missing value is None. A date, an infinity or whatever else JSON has no type for is text.
+
+    Attributes:
+        columns: Each column's values, by its name. They are the first rows, as far as `max_table_cells` reaches.
+        index: The rows' labels, or None if they are only numbered.
+        row_count: How many rows the whole frame has.
+    """
+
+    columns: dict[str, list[Any]]
+    index: list[Any] | None
+    row_count: int
+
+    @property
+    def truncated(self) -> bool:
+        """The frame has more rows than these."""
+        return any(len(values) < self.row_count for values in self.columns.values())
+
+
 class Chunk(str):
     """A piece of a running cell's output, as `on_output` is given it. It is a string, so it can be printed.
 
@@ -210,6 +232,8 @@ class Result:
         truncated: Something was cut or left out, and `output` says what.
         state_lost: In a session, a kernel's variables are gone.
         lost: For the first cell after a session was resumed, forked or revived, what did not come along.
+        tables: The values of each data frame that it displayed, in order.
+        limits_reached: The names of the settings whose limits the sandbox met, such as `memory` or `disk`.
         line: The line that was running at the deadline, if that is known.
         tool_calls: The calls that the cell made to the host's tools.
         language: The language of the cell.
@@ -244,6 +268,8 @@ class Result:
     inputs: list[InputFile] = field(default_factory=list, repr=False)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     lost: list[Lost] = field(default_factory=list, repr=False)
+    tables: list[Table] = field(default_factory=list, repr=False)
+    limits_reached: list[str] = field(default_factory=list, repr=False)
 
     @property
     def images(self) -> list[Attachment]:
@@ -284,6 +310,8 @@ class Result:
         details["error"] = asdict(self.error) if self.error else None
         details["tool_calls"] = [asdict(call) for call in self.tool_calls]
         details["lost"] = [asdict(item) for item in self.lost]
+        details["tables"] = [dict(vars(table)) for table in self.tables]
+        details["limits_reached"] = self.limits_reached
         attachments = [attachment.to_dict() for attachment in self.attachments]
         return {"output": self.output, "details": details, "attachments": attachments}
 
@@ -297,6 +325,8 @@ class Result:
             error=ErrorInfo(**details["error"]) if details["error"] else None,
             tool_calls=[ToolCall(**call) for call in details["tool_calls"]],
             lost=[Lost(**item) for item in details.get("lost", ())],
+            tables=[Table(**table) for table in details.get("tables", ())],
+            limits_reached=details.get("limits_reached", []),
             attachments=[Attachment.from_dict(entry) for entry in data["attachments"]],
             **{name: details[name] for name in _PLAIN_DETAILS},
         )

@@ -6,6 +6,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, Unpack
 
@@ -19,7 +20,6 @@ from kernelexec.api.portal import CoreTask, OnOutput, Portal, close_when_dropped
 from kernelexec.api.records import complete_result
 from kernelexec.api.session import AsyncSession
 from kernelexec.backends.protocol import Offer, SandboxRequest
-from kernelexec.common.sizes import machine_cpus
 from kernelexec.common.telemetry import span
 from kernelexec.common.text import check_code
 from kernelexec.common.threads import background_loop, call_on, in_thread
@@ -27,7 +27,7 @@ from kernelexec.config import Settings, load_settings
 from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, SandboxKeywords, StrPath
 from kernelexec.config.settings import without_none
 from kernelexec.errors import ClosedError, InputError, SandboxError
-from kernelexec.execution.source import Source
+from kernelexec.execution.source import Extras, Source
 from kernelexec.execution.toolbox import Hook, Toolbox, Tools
 from kernelexec.result import Listener, Result
 from kernelexec.sandbox.diagnosis import unsupported_system
@@ -111,10 +111,13 @@ class AsyncInterpreter:
             self._keepers_by_pid.setdefault(pid, self._make_keeper())
         return self._keepers_by_pid[pid]
 
-    def _prepare_call(self, code: object, options: Mapping[str, Any]) -> tuple[_Call, int]:
+    def _prepare_call(
+        self, code: object, options: Mapping[str, Any], extras: Extras | None = None
+    ) -> tuple[_Call, int]:
         """Check the input on the caller's thread. Return what the core loop is to run, and the bytes that it holds."""
         options = dict(options)
         source = Source.checked(code, *(options.pop(name, None) for name in ("stdin", "args", "script")))
+        source = replace(source, extras=extras) if extras else source
         request = _sandbox_request(options)
         keeper = self.keeper
         self.portal.lend_loop(request)
@@ -191,8 +194,7 @@ class AsyncInterpreter:
         if isinstance(cells, str):
             raise InputError("map takes a list of cells. Use run for one.")
         pool_size = (await self.offer()).settings.concurrency or 1
-        # The backend may be a larger machine than this one, and its pool says so.
-        ahead = read_ahead.ReadAhead(min(pool_size, max(2 * machine_cpus(), pool_size // 2)))
+        ahead = read_ahead.ReadAhead(read_ahead.cells_at_once(pool_size))
         tasks: deque[CoreTask[Result]] = deque()
         input_sizes: deque[int] = deque()
 
@@ -314,3 +316,9 @@ class AsyncInterpreter:
 def resume_open_file(box: AsyncInterpreter, snapshot: BinaryIO, options: Mapping[str, Any]) -> AsyncSession:
     """For the server, whose copy of a snapshot has no name."""
     return box._lazy_session(lambda keeper, request: keeper.resume(snapshot, request), options)
+
+
+async def run_with_extras(box: AsyncInterpreter, code: str, extras: Extras, options: Mapping[str, Any]) -> Result:
+    """For the server."""
+    call, _ = box._prepare_call(code, options, extras)
+    return await box.portal.call(call(None))

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from kernelexec.common.json_cost import cost_of
-from kernelexec.common.sizes import MIB
+from kernelexec.common.sizes import MIB, machine_cpus
 from kernelexec.result import Result
 
 MOST_BYTES = 128 * MIB  # Of the inputs that wait, and again of the results that have not been read.
@@ -46,3 +46,8 @@ class ReadAhead:
 def _size_of(result: Result) -> int:
     texts = len(result.stdout) + len(result.stderr) + len(result.code)
     return texts + cost_of(result.outputs) + sum(len(attachment.data) for attachment in result.attachments)
+
+
+def cells_at_once(pool_size: int) -> int:
+    """Enough to keep the CPUs busy. The backend may be a larger machine than this one, and its pool says so."""
+    return min(pool_size, max(2 * machine_cpus(), pool_size // 2))

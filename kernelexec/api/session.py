@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -120,16 +120,10 @@ class AsyncSession(SessionMethods):
             CapacityError: The pool and its queue are full, and nothing ran.
         """
         source = Source.checked(code, stdin, args, script)
-        lazy = self._prepare()
-
-        async def work(listener: Listener | None) -> Result:
-            session = await lazy.opened()
-            return await session.run(source, {"language": language, "timeout": timeout}, listener)
-
-        return await self.portal.stream(work, on_output)
+        return await run_in_session(self, source, {"language": language, "timeout": timeout}, on_output)
 
     async def upload(self, files: Files, content: bytes | str | os.PathLike[str] | None = None) -> None:
-        """Put files in the workspace, once any running cell has ended. A file of the same name is replaced.
+        """Put files in the workspace, even while a cell runs. Each appears whole, in place of any of its name.
 
         Args:
             files: A mapping from names to bytes, text or a `Path`, or a list of paths. Or one file's name.
@@ -232,3 +226,15 @@ class AsyncSession(SessionMethods):
 async def use_recorded(session: AsyncSession, work: Callable[[RecordedSession], Awaitable[_T]]) -> _T:
     """For the server, which needs more than the public methods."""
     return await session._use(work)
+
+
+async def run_in_session(
+    session: AsyncSession, source: Source, changes: Mapping[str, Any], on_output: OnOutput | None
+) -> Result:
+    """For the server too, whose `source` may have extras."""
+    lazy = session._prepare()
+
+    async def work(listener: Listener | None) -> Result:
+        return await (await lazy.opened()).run(source, changes, listener)
+
+    return await session.portal.stream(work, on_output)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
-from kernelexec.backends.session_methods import SessionMethods
+from kernelexec.backends.commands import CommandMethods
 from kernelexec.config import Settings
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
@@ -69,7 +69,7 @@ class Offer:
     tools: tuple[str, ...]
 
 
-class BackendSession(SessionMethods):
+class BackendSession(CommandMethods):
     """An open session. These methods carry streams or files, which each transport does in its own way."""
 
     lost: Sequence[Lost] = ()  # If it was restored, what did not come along.

@@ -91,7 +91,7 @@ class SessionMethods:
         return dict(await self._forward("install", packages=_listed(packages), r_packages=_listed(r_packages)))
 
     async def download(self, name: str) -> bytes:
-        """Return the content of the workspace's file `name`, once any running cell has ended.
+        """Return the content of the workspace's file `name`. A running cell is not waited for.
 
         Raises:
             MissingFileError: There is no such file. A link is not followed.
@@ -100,7 +100,7 @@ class SessionMethods:
 
     @_route("GET", "files", key="files")
     async def list_files(self) -> dict[str, int]:
-        """Return the size of each of the workspace's files by its name, once any running cell has ended."""
+        """Return the size of each of the workspace's files by its name. A running cell is not waited for."""
         return dict(await self._forward("list_files"))
 
     @_route("POST", "interrupt")

@@ -36,6 +36,7 @@ class SandboxKeywords(TypedDict, total=False):
     max_stream_chars: int | None
     max_attachments: int | None
     max_attachment_bytes: Size | None
+    max_table_cells: int | None
     max_snapshot_bytes: Size | None
     conda_mirror: str | None
 

@@ -136,6 +136,9 @@ class Settings(BaseModel):
     max_attachment_bytes: Annotated[ByteSize, _RESULT_LIMIT] = Field(
         default=ByteSize(256 * MIB), description="total size of a result's attachments, and of its displays"
     )
+    max_table_cells: Annotated[int, _RESULT_LIMIT] = Field(
+        default=10_000, ge=0, le=10_000_000, description="values of each data frame in a result's `tables`"
+    )
     max_snapshot_bytes: Annotated[ByteSize, _RESULT_LIMIT] = Field(
         default=ByteSize(4 * GIB), description="size of a session's snapshot"
     )

@@ -206,3 +206,8 @@ class _Collector:
             f"max_attachment_bytes={size_text(self._settings.max_attachment_bytes)}."
             f"{' The workdir has its files all the same.' if self._settings.workdir else ''}"
         )
+
+
+def collect_nothing(outputs: list[Output]) -> Collected:
+    """For a caller that takes the displays as they are, and fetches files by itself."""
+    return Collected(display_texts={id(output): "" for output in outputs if "data" in output})

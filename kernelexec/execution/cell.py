@@ -6,11 +6,13 @@ import asyncio
 import functools
 import time
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.names import cell_file_name
+from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.execution import outcome
 from kernelexec.execution.kernel import Kernel, Reply
@@ -26,6 +28,8 @@ _CALL_GRACE_SECONDS = 0.18
 _POSITION_SECONDS = 0.13  # Of the grace, this much may go on learning the running line.
 _START_POLL_SECONDS = 0.002
 _MOST_FAULTS, _LONGEST_FAULT = 10, 200
+_MOST_EXCUSED_BUDGETS, _MOST_EXCUSED_SECONDS, _SHORTEST_EXTENSION_SECONDS = 4, 1, 0.01
+CpuWaits = Callable[[], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,25 @@ class Cell:
         return cell_file_name(self.code, self.number, LANGUAGES[self.settings.language].suffixes[0], self.file_tag)
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        """All that its kernel is told, beside the code."""
+        source, extras = self.source, self.source.extras
+        return {
+            "number": self.number,
+            "file": self.file_name,
+            "last": self.is_last,
+            "has_stdin": bool(source.stdin),
+            "args": source.args,
+            "script": source.script,
+            "env": extras.env,
+            "table_cells": self.settings.max_table_cells if extras.table_cells is None else extras.table_cells,
+            "imitates_e2b": extras.imitates_e2b,
+            **self.kernel_setup,
+        }
+
+    @property
     def budget_seconds(self) -> float:
-        return self.settings.budget(session=self.in_session)
+        return self.source.extras.seconds or self.settings.budget(session=self.in_session)
 
     @property
     def grace_seconds(self) -> float:
@@ -76,14 +97,20 @@ class Run:
         return self.outcome.limits.union(+self.limits_hit)
 
 
-async def drive(cell: Cell, kernel: Kernel, transcript: Transcript, stop_request: asyncio.Future[None]) -> Run:
+async def drive(
+    cell: Cell, kernel: Kernel, transcript: Transcript, stop_request: asyncio.Future[None], cpu_waits: CpuWaits
+) -> Run:
     """Return once the cell has ended, or has been interrupted at its deadline or by `stop_request`."""
     run = Run(cell, transcript)
+    waits_before = cpu_waits() if cell.source.extras.excuses_waiting else None
     started = time.perf_counter()
-    metadata = {"number": cell.number, "file": cell.file_name, "last": cell.is_last, **cell.kernel_setup}
-    metadata.update(has_stdin=bool(cell.source.stdin), args=cell.source.args, script=cell.source.script)
-    reply = kernel.execute(cell.code, metadata)
+    reply = kernel.execute(cell.code, cell.metadata)
     await _first_of(reply, stop_request, seconds=cell.budget_seconds)
+    while waits_before is not None and not (reply.done() or stop_request.done()):
+        seconds_left = await _excused_budget(cell, waits_before, cpu_waits) - (time.perf_counter() - started)
+        if seconds_left <= 0:
+            break
+        await _first_of(reply, stop_request, seconds=max(seconds_left, _SHORTEST_EXTENSION_SECONDS))
     run.seconds = time.perf_counter() - started
     if not reply.done() and kernel.exit_code is not None:
         await reply  # It has died, and its last output is on the way.
@@ -95,6 +122,14 @@ async def drive(cell: Cell, kernel: Kernel, transcript: Transcript, stop_request
     run.has_begun = kernel.has_begun
     run.faults = _faults_in(reply)
     return run
+
+
+async def _excused_budget(cell: Cell, waits_before: Mapping[str, float], cpu_waits: CpuWaits) -> float:
+    """Longer by what one of the sandbox's threads has waited for a CPU. A sleep earns nothing."""
+    waits = await in_thread(cpu_waits)
+    longest = max((seconds - waits_before.get(thread, 0) for thread, seconds in waits.items()), default=0)
+    most = _MOST_EXCUSED_BUDGETS * cell.budget_seconds + _MOST_EXCUSED_SECONDS
+    return min(cell.budget_seconds + min(longest, most), cell.settings.max_timeout)
 
 
 async def _first_of(*futures: asyncio.Future[Any], seconds: float) -> None:

@@ -10,6 +10,8 @@ from kernelexec.config import Settings
 from kernelexec.execution.attachments import Collected
 from kernelexec.execution.cell import Run
 from kernelexec.execution.outcome import from_exit_code, with_limits
+from kernelexec.execution.transcript import without_values
+from kernelexec.execution.values import VALUES_FORM, tables_in
 from kernelexec.export.entries import Output
 from kernelexec.result import Chunk, ErrorInfo, Result, Status
 
@@ -18,8 +20,13 @@ def build_result(run: Run, collect: Callable[[list[Output]], Collected]) -> tupl
     """The result, and the closing chunks that its listener has yet to hear. This blocks."""
     settings = run.cell.settings
     transcript = run.transcript
-    outputs = transcript.outputs()
+    with_values = transcript.outputs_with_values()
+    outputs = list(map(without_values, with_values))
     collected = collect(outputs)
+    forms = [output["data"][VALUES_FORM] for output in with_values if VALUES_FORM in output.get("data", ())]
+    tables, lacks_a_table = ([], False) if run.cell.source.extras.imitates_e2b else tables_in(forms)
+    if lacks_a_table:
+        transcript.add_cut("A data frame's values were left out of the result's tables, for their size.")
 
     outcome, notices = with_limits(run.outcome, run.limits_reached, settings)
     if outcome.lacks_package:
@@ -52,6 +59,8 @@ def build_result(run: Run, collect: Callable[[list[Output]], Collected]) -> tupl
         language=settings.language,
         started_at=run.started_at,
         secrets=settings.env,
+        tables=tables,
+        limits_reached=sorted(run.limits_reached),
     )
     return result, closing
 

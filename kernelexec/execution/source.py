@@ -17,11 +17,26 @@ _MOST_ARGUMENT_BYTES = 100_000
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What the server's other protocols ask of a cell. The server has checked it against its ceilings."""
+
+    context: str = ""  # Names one more kernel of the cell's language, with a state of its own.
+    folder: str | None = None  # Where a new kernel starts, if not in the workspace.
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # For this cell alone.
+    seconds: float | None = None  # In place of `timeout`. It may be below `min_timeout`.
+    excuses_waiting: bool = False  # Time spent waiting for a CPU puts the deadline off.
+    attaches: bool = True
+    table_cells: int | None = None  # In place of `max_table_cells`.
+    imitates_e2b: bool = False  # The listener gets each display's values: of lists, dicts and charts too.
+
+
+@dataclass(frozen=True)
 class Source:
     code: str
     stdin: bytes = field(default=b"", repr=False)
     args: tuple[str, ...] = ()
     script: bool = False
+    extras: Extras = field(default=Extras(), repr=False)
 
     @classmethod
     def checked(cls, code: object, stdin: object = None, args: object = None, script: object = None) -> Source:

@@ -13,6 +13,7 @@ from kernelexec.execution.clipping import ClippedLog
 from kernelexec.execution.displays import display_text
 from kernelexec.execution.messages import Message
 from kernelexec.execution.ordering import STREAMS
+from kernelexec.execution.values import VALUES_FORM
 from kernelexec.export.entries import Output
 from kernelexec.result import Chunk, Listener
 
@@ -42,6 +43,7 @@ class Transcript:
         self._characters = 0
         self._has_cut_notice = False
         self._listener: Listener | None = None
+        self._tells_values = False
         self._clear()
 
     def _clear(self) -> None:
@@ -51,7 +53,9 @@ class Transcript:
         self._display_bytes = 0
         self._clear_is_due = False
 
-    def begin(self, cell_number: int, listener: Listener | None) -> None:
+    def begin(self, cell_number: int, listener: Listener | None, *, tells_values: bool = False) -> None:
+        """If it `tells_values`, the listener finds them in each display, as the form `VALUES_FORM`."""
+        self._tells_values = tells_values
         self._cell_number = cell_number
         self._listener = listener
         for stream, text in self.log.pieces():  # What background work wrote since the last cell.
@@ -164,7 +168,9 @@ class Transcript:
         if self._listener and output["data"]:
             display_id = _display_id(message)
             transient = {} if display_id is None else {"transient": {"display_id": display_id}}
-            self._listener.push(Chunk(display_text(output["data"]), kind, output | transient))
+            shown = without_values(output)
+            told = output if self._tells_values else shown
+            self._listener.push(Chunk(display_text(shown["data"]), kind, told | transient))
 
     def _make_room(self, more_bytes: int, more_displays: int) -> bool:
         limit = self._display_limit
@@ -178,6 +184,9 @@ class Transcript:
         return True
 
     def outputs(self) -> list[Output]:
+        return list(map(without_values, self.outputs_with_values()))
+
+    def outputs_with_values(self) -> list[Output]:
         for twins in self._displays_by_id.values():
             for output in twins.outputs:
                 output.update(data=twins.latest["data"], metadata=twins.latest["metadata"])
@@ -193,6 +202,13 @@ def _output_of(message: Message) -> Output:
     forms = message.content["data"].items()
     data = {kind: form for kind, form in forms if isinstance(form, str) or _JSON_TYPE.fullmatch(kind)}
     return {"output_type": message.kind, "data": data, "metadata": _table(message.content.get("metadata"))}
+
+
+def without_values(output: Output) -> Output:
+    """As a notebook has it."""
+    if VALUES_FORM not in output.get("data", ()):
+        return output
+    return output | {"data": {kind: form for kind, form in output["data"].items() if kind != VALUES_FORM}}
 
 
 def _display_id(message: Message) -> str | None:

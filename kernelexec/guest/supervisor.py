@@ -1,4 +1,4 @@
-"""Starts a kernel. Where it has a supervisor, that passes on the host's signals, and reports how the kernel ended."""
+"""Starts a kernel or a command. Its supervisor, if any, passes on the host's signals and reports how it ended."""
 
 import contextlib
 import gc
@@ -10,11 +10,12 @@ import socket
 import traceback
 from typing import Any, NoReturn, Protocol
 
-from . import join, linux, wire
-from .constants import ASK_POSITION, INTERRUPT, PACKAGES, REPORT_POSITION, WORKSPACE
+from . import command, join, linux, wire
+from .constants import ASK_POSITION, INTERRUPT, KILL_GROUP, PACKAGES, REPORT_POSITION, TERMINATE_GROUP, WORKSPACE
 from .position import read_position
 
 _READ_SIZE = 64
+_GROUP_SIGNALS = {INTERRUPT: signal.SIGINT, TERMINATE_GROUP: signal.SIGTERM, KILL_GROUP: signal.SIGKILL}
 
 
 class LoadedKernel(Protocol):
@@ -79,8 +80,9 @@ def _serve_host(control: socket.socket, pid: int, position: int) -> None:
         if ASK_POSITION in commands:
             os.kill(pid, REPORT_POSITION)
             wire.send(control, {"position": read_position(position)})
-        if INTERRUPT in commands:
-            os.killpg(pid, signal.SIGINT)
+        for letter, number in _GROUP_SIGNALS.items():
+            if letter in commands:
+                os.killpg(pid, number)
 
 
 def _listener_and_connection() -> tuple[int, int]:
@@ -109,6 +111,8 @@ def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: Lo
         os.chdir(WORKSPACE)
         join.limit_kernel(request)
         os.environ.update(request["env"])
+        if request["is_command"]:
+            command.become(*request["descriptors"][:2])
         if kernel and not request["unforked"] and not kernel.is_shadowed_by(PACKAGES):
             kernel.serve(request)
         for descriptor in request["descriptors"]:

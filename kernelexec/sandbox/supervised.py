@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from kernelexec.common.sizes import KIB
 from kernelexec.common.telemetry import error_name
-from kernelexec.guest.constants import ASK_POSITION, INTERRUPT
+from kernelexec.guest.constants import ASK_POSITION, INTERRUPT, KILL_GROUP, TERMINATE_GROUP
 from kernelexec.sandbox.descriptors import try_send
 from kernelexec.sandbox.protocol import KILLED
 
@@ -58,6 +58,10 @@ class SupervisedProcess:
 
     def interrupt(self) -> None:
         try_send(self._control, INTERRUPT)
+
+    def signal_group(self, *, may_tidy_up: bool) -> None:
+        """With SIGTERM, or else with SIGKILL."""
+        try_send(self._control, TERMINATE_GROUP if may_tidy_up else KILL_GROUP)
 
     def ask_position(self) -> asyncio.Future[str]:
         self._position = self._loop.create_future()

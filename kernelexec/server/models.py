@@ -109,6 +109,12 @@ class Lost(BaseModel):
     reason: str
 
 
+class Table(BaseModel):
+    columns: dict[str, list[Any]]
+    index: list[Any] | None
+    row_count: int
+
+
 class Details(BaseModel):
     status: str
     exit_code: int
@@ -123,6 +129,8 @@ class Details(BaseModel):
     error: dict[str, str] | None
     outputs: list[dict[str, Any]]
     tool_calls: list[dict[str, Any]]
+    tables: list[Table]
+    limits_reached: list[str]
 
 
 class Attachment(BaseModel):

@@ -69,7 +69,7 @@ class Manifest(StoredModel):
     cell_count: Count
     files: Part
     has_workspace_files: bool
-    languages: dict[_Word, LanguagePart] = Field(max_length=100)
+    languages: dict[_Word, LanguagePart] = Field(max_length=100)  # A further kernel's is `LANGUAGE:CONTEXT`.
     # What was asked for as the session opened, and then by each `install`. The pins are what that came to.
     installs: list[Packages] = Field(min_length=1, max_length=MOST_INSTALLS)
     pins: Packages

@@ -222,3 +222,14 @@ def test_a_read_only_workspace_does_not_stop_the_next_cell(session, backend):
     session.run("chmod 555 /work", language="bash")
     assert session.run("open(__file__ + '.out', 'w')").error.name == "PermissionError"
     assert session.run("chmod 755 /work; touch a", language="bash").attachments[0].name == "a"
+
+
+def test_files_go_in_and_out_while_a_cell_runs(box):
+    code = "echo half > progress; until [ -e go ]; do sleep 0.05; done; cat go"
+    with box.session(language="bash") as session, ThreadPoolExecutor() as pool:
+        cell = pool.submit(session.run, code)
+        assert eventually(lambda: session.list_files() == {"progress": 5}, 60)
+        assert session.download("progress") == b"half\n"
+        session.upload("go", "now")
+        result = cell.result()
+    assert (result.stdout, [attachment.name for attachment in result.attachments]) == ("now", ["progress"])

@@ -229,6 +229,18 @@ class KeptSession(RecordedSession):
         self.clock.is_wanted = self.clock.was_dropped = False
         self._tell("was parked")
 
+    async def park_now(self) -> None:
+        """As soon as it is not in use. Raises why it cannot be."""
+        while True:
+            async with self._lock:
+                if self._ending:
+                    raise ended(self._ending)
+                if self._live and not self.clock.users:
+                    await self._park()
+                if self._live is None:
+                    return
+            await asyncio.sleep(_INTERRUPT_POLL_SECONDS)
+
     async def make_way(self) -> bool:
         """For other work's memory. Return whether it has been parked."""
         if self.clock.users or self.clock.failures or self._lock.locked() or self._live is None:
@@ -256,6 +268,8 @@ class KeptSession(RecordedSession):
     async def forward(self, method: str, **arguments: Any) -> Any:
         if method == "interrupt" and not self._ending:  # It must neither wait for the lock nor wake the session.
             return await self._interrupt()
+        if method == "drop_command" and self._live is None:  # It went with its sandbox.
+            return None
         return await super().forward(method, **arguments)
 
     async def _interrupt(self) -> None:

@@ -9,7 +9,8 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
-from kernelexec.backends.local.kernels import Kernels
+from kernelexec.backends.local import templates
+from kernelexec.backends.local.kernels import Kernels, slot_of
 from kernelexec.backends.local.part_port import PartPort
 from kernelexec.backends.local.services import HostServices
 from kernelexec.backends.local.shelves import Sets
@@ -27,6 +28,7 @@ from kernelexec.execution.report import build_result
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Chunk, Listener, Result
+from kernelexec.sandbox.protocol import KernelEnds
 
 _log = logging.getLogger(__name__)
 _SMALL_CHANGE_BYTES = 256 * KIB
@@ -47,17 +49,20 @@ class ClaimedSandbox:
         self.workspace = pool.factory.workspace_of(spare.sandbox, settings)
         self.shelf = pool.factory.shelf_of(spare.sandbox)
         self.shelves = pool.factory.shelves
-        self.lock = asyncio.Lock()  # Held by whatever uses the kernels or the files of a session.
+        self.lock = asyncio.Lock()  # Held by whatever uses a session's kernels.
+        self.files_lock = asyncio.Lock()  # Taken after that one, if both are. A running cell does not hold it.
         self.on_close = contextlib.ExitStack()
         self.part_port = PartPort(spare.sandbox)
         self._sandbox = spare.sandbox
         self._pool = pool
+        self._settings = settings
         self._factory = pool.factory
         self.services = HostServices(settings, toolbox)
         self._stop_request: asyncio.Future[None] | None = None
         self.cell_count = 0
         self._limits_hit: Counter[str] = Counter()
         self._is_closed = False
+        self._growers = 0  # Its cell and commands.
         self._times_stopped = 0  # By the budget.
         self.budget = pool.factory.budget
         self._account = self.budget.account_of(spare.sandbox)
@@ -71,6 +76,7 @@ class ClaimedSandbox:
     def take_growth_as_settled(self) -> None:
         """It was the host that put something in."""
         self._account.set_busy(False)
+        self._account.set_busy(self._growers > 0)
 
     async def _stop_growth(self) -> None:
         self._times_stopped += 1
@@ -79,13 +85,17 @@ class ClaimedSandbox:
     @contextlib.contextmanager
     def growing(self, stop: Callable[[], Awaitable[None]] | None = None) -> Iterator[None]:
         """The budget watches it closely meanwhile. If it must be stopped, `stop` takes the place of a kill."""
+        self._growers += 1
         self._account.set_busy(True)
-        self._account.stop_growth = stop or self._stop_growth
+        if stop:
+            self._account.stop_growth = stop
         try:
             yield
         finally:
-            self._account.set_busy(False)
-            self._account.stop_growth = self._stop_growth
+            self._growers -= 1
+            self._account.set_busy(self._growers > 0)
+            if stop:
+                self._account.stop_growth = self._stop_growth
 
     async def set_up(self, files: Uploads) -> None:
         self._sandbox.claim()
@@ -94,7 +104,7 @@ class ClaimedSandbox:
         except OSError as error:
             raise NeverRanError(f"Cannot create a sandbox: {error}") from None
         if files:
-            async with self.lock:
+            async with self.files_lock:
                 await in_thread(self.workspace.upload, files)
             self.take_growth_as_settled()
 
@@ -118,9 +128,10 @@ class ClaimedSandbox:
     ) -> Run:
         """Return once the cell has ended, or has been interrupted and has had its grace."""
         self._stop_request = asyncio.get_running_loop().create_future()
+        slot = slot_of(settings.language, source.extras.context)
         try:
             try:
-                kernel = await self.kernels.get(settings.language, source.code)
+                kernel = await self.kernels.get(slot, source.code)
             except SandboxError:
                 limits = await self._limits_in_the_way() if in_session else None
                 if not limits:
@@ -129,21 +140,23 @@ class ClaimedSandbox:
                 self.kernels.transcript.begin(cell.number, listener)
                 return Run(cell, self.kernels.transcript, outcome=not_started(settings.language, limits))
             if not kernel.has_state and self.workspace.may_have_files:
-                kernel = await self.kernels.replace_if_shadowed(settings.language)
+                kernel = await self.kernels.replace_if_shadowed(slot)
             if source.stdin and len(source.stdin) < _SMALL_CHANGE_BYTES and self.workspace.files.are_few():
                 self.workspace.put_stdin(source.stdin)
             elif source.stdin:
                 await in_thread(self.workspace.put_stdin, source.stdin)
             self.cell_count += 1
-            setup = {} if kernel.has_state else self.services.kernel_setup
+            setup = {} if kernel.has_state else self.services.kernel_setup | {"folder": source.extras.folder}
             cell = Cell(source, self.cell_count, settings, in_session, is_last, setup, self.workspace.cell_file_tag)
             await self.workspace.before_cell(cell.file_name)
-            self.kernels.transcript.begin(cell.number, listener)
+            self.kernels.transcript.begin(cell.number, listener, tells_values=source.extras.imitates_e2b)
             with span("cell", sandbox=self.id, cell=cell.number, language=settings.language) as attributes:
                 if self.services.tools:
                     self.services.tools.join_trace()
                 with self.growing():
-                    run = await drive(cell, kernel, self.kernels.transcript, self._stop_request)
+                    run = await drive(
+                        cell, kernel, self.kernels.transcript, self._stop_request, self._sandbox.cpu_waits
+                    )
                 attributes.update(status=run.outcome.status.value, exit_code=run.outcome.exit_code)
         finally:
             self._stop_request = None
@@ -156,6 +169,13 @@ class ClaimedSandbox:
         for kernel in self.kernels.started().values():
             limits |= measured_inside((await kernel.ask("limits_request")).get("limits", []))
         return limits
+
+    async def start_command(self) -> KernelEnds:
+        await self.budget.prepare_for_cell(0)
+        template = self._pool.ready_template(templates.light(self._settings.language), self._settings)
+        async with self.files_lock:  # Which a snapshot holds too.
+            self.check_open()
+        return await self._factory.start_command(self._sandbox, template, self._settings)
 
     async def open_packages(self, settings: Settings) -> Sets:
         return await self._factory.install_packages(settings)
@@ -194,6 +214,14 @@ class ClaimedSandbox:
         return result
 
     async def _build_result(self, run: Run) -> tuple[Result, list[Chunk]]:
+        if run.cell.source.extras.attaches:
+            async with self.files_lock:
+                return await self._build_result_with_files(run)
+        if run.transcript.is_small:
+            return build_result(run, attachments.collect_nothing)
+        return await in_thread(build_result, run, attachments.collect_nothing)
+
+    async def _build_result_with_files(self, run: Run) -> tuple[Result, list[Chunk]]:
         files = self.workspace.files
         try:
             changed = await self.workspace.changes_since_last_cell()
@@ -264,6 +292,6 @@ class ClaimedSandbox:
         await self.shut_down()
         await self.services.close()
         await self.part_port.close()
-        async with self.lock:  # Files may still be on their way in or out.
+        async with self.lock, self.files_lock:  # Files may still be on their way in or out.
             await self._factory.close_sandbox(self._sandbox)
         self.workspace.after_cell()  # A kernel may have written its file just as it was killed.

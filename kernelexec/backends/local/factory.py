@@ -29,7 +29,7 @@ from kernelexec.images.r_packages import open_r_packages
 from kernelexec.sandbox.choice import StartedRuntime
 from kernelexec.sandbox.environment import kernel_environment, variables_read_at_start
 from kernelexec.sandbox.limits.budget import MemoryBudget
-from kernelexec.sandbox.protocol import Limits, Sandbox, Template
+from kernelexec.sandbox.protocol import KernelEnds, Limits, Sandbox, Template
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 120
@@ -154,6 +154,11 @@ class SandboxFactory:
         )
         return kernel
 
+    async def start_command(self, sandbox: Sandbox, template: Template, settings: Settings) -> KernelEnds:
+        """A process that starts as a kernel does, and then waits for its order."""
+        async with _starting():
+            return await sandbox.start_kernel(template, _request_for(template, settings, is_command=True))
+
     async def close(self) -> None:
         await self.runtime.close()
         await in_thread(self.shelves.close)
@@ -162,18 +167,22 @@ class SandboxFactory:
         self.image.in_use.close()
 
 
-async def _connect(sandbox: Sandbox, template: Template, settings: Settings, transcript: Transcript) -> Kernel:
-    token = secrets.token_hex(4)
-    request = {
+def _request_for(template: Template, settings: Settings, *, is_command: bool) -> dict[str, Any]:
+    return {
         "language": template.language,
-        "token": token,
+        "token": secrets.token_hex(4),
         "env": kernel_environment(settings),
         "unforked": bool(variables_read_at_start(settings)),
         "has_workdir": settings.workdir is not None,
         "command": guest_command("kernels.unforked"),
+        "is_command": is_command,
         **Limits.of(settings)._asdict(),
     }
-    return Kernel(await sandbox.start_kernel(template, request), token, transcript)
+
+
+async def _connect(sandbox: Sandbox, template: Template, settings: Settings, transcript: Transcript) -> Kernel:
+    request = _request_for(template, settings, is_command=False)
+    return Kernel(await sandbox.start_kernel(template, request), request["token"], transcript)
 
 
 async def _wait_until_ready(kernel: Kernel, template: Template, transcript: Transcript) -> None:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from kernelexec.backends.local.claimed import ClaimedSandbox
+from kernelexec.backends.local.kernels import language_of
 from kernelexec.backends.local.snapshot_steps import lost_in, take_step
 from kernelexec.backends.local.staging import Staged
 from kernelexec.common.languages import LANGUAGES
@@ -35,8 +36,8 @@ class Restoring:
     async def run(self) -> list[Lost]:
         async with self._snapshot_shown():
             lost = await self._restore_files()
-            for language, part in self._manifest.languages.items():
-                lost += await self._restore_language(language, part)
+            for slot, part in self._manifest.languages.items():
+                lost += await self._restore_language(slot, part)
         self._sandbox.cell_count = self._manifest.cell_count
         # None of this is the next cell's doing.
         await self._sandbox.workspace.take_stock()
@@ -77,20 +78,21 @@ class Restoring:
             )
         return lost_in(report, None)
 
-    async def _restore_language(self, language: str, part: LanguagePart) -> list[Lost]:
+    async def _restore_language(self, slot: str, part: LanguagePart) -> list[Lost]:
+        language = language_of(slot)
         if not self._has_language(language):
             return _all_lost(language, part, "the image does not have that language")
         reason = "loading them ended the kernel"
         for _ in range(_MOST_KERNELS):
-            kernel = await self._kernels.get(language, " ".join(part.libraries))
+            kernel = await self._kernels.get(slot, " ".join(part.libraries))
             if self._manifest.has_workspace_files or self._settings.workdir:
-                kernel = await self._kernels.replace_if_shadowed(language)
+                kernel = await self._kernels.replace_if_shadowed(slot)
             step = self._step("restore_state", part)
             report = await take_step(kernel, self._settings, step, self._sandbox.services.kernel_setup)
             if report and not report["error"]:
                 kernel.has_state = True
                 return lost_in(report, language)
-            self._kernels.forget(language)
+            self._kernels.forget(slot)
             await self._check_memory()
             if report:
                 reason = f"they could not be loaded ({report['error']:.500})"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelexec.backends.local.claimed import ClaimedSandbox
+from kernelexec.backends.local.kernels import language_of
 from kernelexec.backends.local.packages import SessionPackages
 from kernelexec.backends.local.part_port import PART_PORT
 from kernelexec.backends.local.snapshot_steps import Report, lost_in, take_step, texts_in
@@ -87,7 +88,8 @@ class Saving:
 
     async def _save_languages(self) -> dict[str, LanguagePart]:
         parts = {}
-        for language, kernel in self._sandbox.kernels.started().items():
+        for slot, kernel in self._sandbox.kernels.started().items():
+            language = language_of(slot)
             if not kernel.has_state:
                 report = await take_step(kernel, self._settings, {"do": "name_own_processes"})
                 self._own_pids += report["pids"] if report else []
@@ -99,7 +101,7 @@ class Saving:
             self._own_pids += report["pids"]
             self._lost += lost_in(report, language)
             described = {name: texts_in(report[name]) for name in ("libraries", "names")}
-            parts[language] = LanguagePart(offset=part.offset, size=part.size, **described)
+            parts[slot] = LanguagePart(offset=part.offset, size=part.size, **described)
         return parts
 
     async def _save_files(self) -> tuple[Part, bool]:

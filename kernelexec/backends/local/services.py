@@ -10,6 +10,7 @@ from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.config import Settings
 from kernelexec.execution.tool_calls import MAX_TOOL_BYTES, TOOL_PORT, ToolServer
 from kernelexec.execution.toolbox import Toolbox
+from kernelexec.guest.constants import CERTIFICATES
 from kernelexec.images.index import certificates
 from kernelexec.sandbox.environment import variables_read_at_start
 from kernelexec.sandbox.network.ports import Port, serve_port
@@ -19,7 +20,6 @@ from kernelexec.sandbox.protocol import Sandbox
 
 _PROXY = Port(PROXY_PORT, most_connections=64, longest_line=1 << 16)
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
-_CERTIFICATES_IN_SANDBOX = "/run/certificates.pem"
 _SPARE_TOOL_CONNECTIONS = 4
 
 
@@ -69,7 +69,7 @@ class HostServices:
         bundle = certificates()
         if bundle:
             self._certificates = public_part(bundle.read_text(errors="replace"))
-            self._variables.update(dict.fromkeys(_CERTIFICATE_VARIABLES, _CERTIFICATES_IN_SANDBOX))
+            self._variables.update(dict.fromkeys(_CERTIFICATE_VARIABLES, CERTIFICATES))
         await sandbox.listen(_PROXY.number)
         self._servers.start(serve_port(sandbox, _PROXY, functools.partial(serve_proxy, rules, notify)))
 

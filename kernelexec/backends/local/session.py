@@ -11,8 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernelexec.backends.commands import CommandOutput, Order, Started
 from kernelexec.backends.local.capacity import Capacity
 from kernelexec.backends.local.claimed import ClaimedSandbox
+from kernelexec.backends.local.commands import Commands
+from kernelexec.backends.local.kernels import context_of, language_of, slot_of
 from kernelexec.backends.local.packages import SessionPackages
 from kernelexec.backends.local.restoring import Restoring
 from kernelexec.backends.local.saving import Saving, Untold
@@ -26,7 +29,7 @@ from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import ClosedError, InputError, KernelExecError, SandboxError
 from kernelexec.execution.cell import Run
-from kernelexec.execution.source import Source
+from kernelexec.execution.source import Extras, Source
 from kernelexec.result import Listener, Lost, Result
 from kernelexec.snapshots.file import Writer, failing_as
 from kernelexec.snapshots.manifest import Manifest, Packages
@@ -56,6 +59,7 @@ class LocalSession(BackendSession):
         self._capacity = capacity
         self._branch = branch
         self._packages = SessionPackages(sandbox, settings)
+        self._commands = Commands(sandbox)
         self._untold = Untold()
 
     @property
@@ -89,10 +93,11 @@ class LocalSession(BackendSession):
         await self._sandbox.prepare_for_cell(settings)
         self._check_alive()
         lost = self._kernels.forget_dead()  # Between cells.
+        slot = slot_of(settings.language, source.extras.context)
         if not self._kernels.started():
-            await self._start_first_kernel(settings.language, source.code)
+            await self._start_first_kernel(slot, source.code)
         # A script starts from nothing and runs to its exit, so it cannot use the kernel that has the state.
-        with self._kernels.set_aside(settings.language) if source.script else contextlib.nullcontext():
+        with self._kernels.set_aside(slot) if source.script else contextlib.nullcontext():
             run = await self._sandbox.execute(source, settings, listener, in_session=True, is_last=source.script)
         if run.is_still_running:
             await self._sandbox.kill_processes()
@@ -110,10 +115,10 @@ class LocalSession(BackendSession):
         result.state_lost |= untold.is_rolled_back
         return result
 
-    async def _start_first_kernel(self, language: str, code: str) -> None:
+    async def _start_first_kernel(self, slot: str, code: str) -> None:
         """With no kernel left, no cell could end the processes that have used up a limit."""
         try:
-            await self._kernels.get(language, code)
+            await self._kernels.get(slot, code)
         except SandboxError:
             await self._sandbox.kill_processes()
             self._kernels.transcript.add_notice(
@@ -148,8 +153,9 @@ class LocalSession(BackendSession):
 
     async def _save(self, writer: Writer, secrets: Mapping[str, str]) -> Manifest:
         self._check_alive()
-        with span("session.save", sandbox=self._sandbox.id):
-            return await Saving(self._sandbox, self._settings, writer, secrets).run(self._packages, self._untold)
+        async with self._sandbox.files_lock:
+            with span("session.save", sandbox=self._sandbox.id):
+                return await Saving(self._sandbox, self._settings, writer, secrets).run(self._packages, self._untold)
 
     async def fork(self, count: int) -> Sequence[LocalSession]:
         if self._settings.workdir:
@@ -177,21 +183,43 @@ class LocalSession(BackendSession):
         check_room(files, self._settings)
         if not files:
             return
-        async with self._sandbox.lock, self._sandbox.budget.admitting(memory_for(files, self._settings), sandboxes=0):
+        room = memory_for(files, self._settings)
+        async with self._sandbox.files_lock, self._sandbox.budget.admitting(room, sandboxes=0):
             self._sandbox.check_open()
             await in_thread(self._workspace.upload, files)
             self._sandbox.take_growth_as_settled()
 
     async def download(self, name: str) -> bytes:
-        return await self._between_cells(self._workspace.download, name)
+        return await self._read_files(self._workspace.download, name)
 
     async def list_files(self) -> dict[str, int]:
-        return await self._between_cells(self._workspace.sizes)
+        return await self._read_files(self._workspace.sizes)
 
-    async def _between_cells(self, blocking_work: Callable[..., _T], *arguments: Any) -> _T:
-        async with self._sandbox.lock:
+    async def _read_files(self, blocking_work: Callable[..., _T], *arguments: Any) -> _T:
+        async with self._sandbox.files_lock:
             self._sandbox.check_open()
             return await in_thread(blocking_work, *arguments)
+
+    async def start_command(self, order: Order) -> Started:
+        self._check_alive()
+        return await self._commands.start(order)
+
+    async def read_command(self, number: int) -> CommandOutput:
+        self._sandbox.check_open()
+        return await self._commands.read(number)
+
+    async def write_to_command(self, number: int, data: bytes, *, is_last: bool) -> None:
+        await self._commands.write(number, data, is_last=is_last)
+
+    async def signal_command(self, number: int, *, may_tidy_up: bool) -> None:
+        self._commands.signal(number, may_tidy_up=may_tidy_up)
+
+    async def drop_command(self, number: int) -> None:
+        self._commands.drop(number)
+
+    async def end_context(self, language: str, context: str) -> None:
+        async with self._sandbox.files_lock:  # Not in the middle of a snapshot.
+            self._kernels.forget(slot_of(language, context))
 
     async def interrupt(self) -> None:
         self._sandbox.interrupt()
@@ -211,11 +239,13 @@ class LocalSession(BackendSession):
     async def finish(self) -> list[str]:
         async with self._sandbox.lock:
             self._check_alive()
-            for language in self._kernels.with_state():
-                settings = self._settings.model_copy(update={"language": language, "timeout": _FINISH_SECONDS})
-                await self._sandbox.execute(Source(""), settings, None, in_session=True, is_last=True)
+            for slot in self._kernels.with_state():
+                settings = self._settings.model_copy(update={"language": language_of(slot)})
+                last_cell = Source("", extras=Extras(context=context_of(slot), seconds=_FINISH_SECONDS))
+                await self._sandbox.execute(last_cell, settings, None, in_session=True, is_last=True)
             await self._forget_everything()
-            return await self._workspace.names_changed_since_last_cell()
+            async with self._sandbox.files_lock:
+                return await self._workspace.names_changed_since_last_cell()
 
     async def close(self, *, is_saved: bool = False) -> None:
         try:

@@ -11,7 +11,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NoReturn
 import zmq
 from ipykernel.kernelbase import Kernel
 
-from ..constants import PACKAGES, R_PACKAGES, REPORT_POSITION, WORKSPACE
+from ..constants import CERTIFICATES, PACKAGES, R_PACKAGES, REPORT_POSITION, WORKSPACE
 from ..site.pip import FAILED_INSTALL
 from . import cell_file, data_folders, standard_input, usage
 from .messaging import OrderedSession
@@ -43,6 +43,8 @@ class Cell:
     args: list[str]
     has_stdin: bool  # It is on descriptor 0 while the cell runs.
     is_script: bool  # No last value and no magics, and the interpreter's own report of an error.
+    table_cells: int  # How many of a data frame's values go with its display.
+    imitates_e2b: bool  # Lists, dicts and charts go as JSON too, and python/patches/e2b.py applies.
 
 
 @dataclass
@@ -147,6 +149,23 @@ class CellKernel(Kernel):
         os.environ.update(variables)
         time.tzset()
 
+    @contextlib.contextmanager
+    def variables_for_one_cell(self, variables: dict[str, str]) -> Iterator[None]:
+        earlier = process_state.variables()
+        self.set_variables(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                os.environ.pop(name, None)
+            were_set = (name for name in map(os.fsencode, variables) if name in earlier)
+            self.set_variables({os.fsdecode(name): os.fsdecode(earlier[name]) for name in were_set})
+
+    def start_in(self, folder: str) -> None:
+        """Before the first cell, in place of the workspace."""
+        os.chdir(folder)
+        self.set_variables({"PWD": folder})
+
     def started(self) -> None:
         """Tell the host that signals will now reach the cell."""
         with self.streams.lock:
@@ -219,10 +238,14 @@ class CellKernel(Kernel):
             self._set_up(metadata)
         path = cell_file.store(metadata["file"], code)
         for_script = (metadata["args"], metadata["has_stdin"], metadata["script"])
-        cell = Cell(code, path, metadata["number"], metadata["last"], *for_script)
+        for_values = (metadata["table_cells"], metadata["imitates_e2b"])
+        cell = Cell(code, path, metadata["number"], metadata["last"], *for_script, *for_values)
         self._follow_packages()
         os.ftruncate(self.position, 0)
-        with standard_input.redirected() if cell.has_stdin else contextlib.nullcontext():
+        with (
+            standard_input.redirected() if cell.has_stdin else contextlib.nullcontext(),
+            self.variables_for_one_cell(metadata["env"]) if metadata["env"] else contextlib.nullcontext(),
+        ):
             self.descriptor_reserve.is_needed = not cell.is_last
             outcome = self.run_cell(cell)
             self.descriptor_reserve.release()
@@ -267,8 +290,11 @@ class CellKernel(Kernel):
     def _set_up(self, setup: dict[str, Any]) -> None:
         """With the first cell or a restored state: what was not known when this kernel was made as a spare."""
         if setup["certificates"]:
-            Path("/run/certificates.pem").write_text(setup["certificates"])
+            Path(CERTIFICATES).write_text(setup["certificates"])
         self.set_variables(setup["variables"])
+        if setup.get("folder"):
+            with contextlib.suppress(OSError):  # Another cell has removed it.
+                self.start_in(setup["folder"])
         for name, description in setup["tools"].items():
             self.add_tool(name, description)
         self._follow_packages()

@@ -7,8 +7,9 @@ import select
 import shlex
 import signal
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from bash_kernel.display import extract_contents
 from bash_kernel.kernel import BashKernel
@@ -27,16 +28,22 @@ from . import patches, state
 from .interrupting import RECHECK_SECONDS, Interruption
 
 _HERE = Path(__file__).parent
-_PRELUDE = Path("/run/bash-prelude")
-_SAVED_STATE = Path("/run/bash-state")
-_INTERRUPTED_COMMAND = Path("/run/bash-stopped")
-_ANSWER = Path("/run/bash-answer")
-_RESTORING_SCRIPT = Path("/run/bash-restoring")
 _TOOLS = Path("/run/bin")
 _HIDE_CELL = 'builtin eval "$__kernel_hide_cell"'
 _READ_SIZE = 1 << 16
 # Traps that are cleared inside a function come back when it returns. A backslash keeps an alias away.
 _END_OF_CELL = r"{ __kernel_status=$?; \builtin trap - ERR DEBUG RETURN; \set --; __kernel_done; } &>/dev/null"
+
+
+class _OwnFiles(NamedTuple):
+    """Where a kernel and its shell leave things for each other. A sandbox may have several of both."""
+
+    prelude: Path
+    saved_state: Path
+    interrupted_command: Path
+    answer: Path
+    script: Path
+    earlier_variables: Path
 
 
 def _pipe() -> tuple[int, int]:
@@ -73,6 +80,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         """The shell starts with the first cell, which tells whether it has to outlast that cell."""
 
     def enter(self, request: dict[str, Any]) -> None:
+        self._files = _OwnFiles(*(Path(f"/run/bash-{request['token']}-{name}") for name in _OwnFiles._fields))
         self._reports, reports_for_shell = _pipe()
         answers_for_shell, self._answers = _pipe()
         self._passed = {
@@ -81,9 +89,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             "out": set_aside(1),
             "err": set_aside(2),
         }
-        variables = self._passed | {"state": _SAVED_STATE, "stopped": _INTERRUPTED_COMMAND}
+        variables = self._passed | {"state": self._files.saved_state, "stopped": self._files.interrupted_command}
         self._prelude = "".join(f"__kernel_{name}={value}\n" for name, value in variables.items()) + self._prelude
-        _SAVED_STATE.unlink(missing_ok=True)
         for number in (signal.SIGINT, REPORT_POSITION):
             signal.signal(number, self._interrupt)
         self._signals = linux.wake_on_signals()
@@ -102,20 +109,36 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             program.symlink_to(_HERE / "tool.sh")
         self._prelude += f'function {name} {{ {program} "$@"; }}\n'
 
+    @contextlib.contextmanager
+    def variables_for_one_cell(self, variables: dict[str, str]) -> Iterator[None]:
+        """The earlier values wait in a file, as the cell may end the shell."""
+        names = " ".join(variables)
+        self._files.script.write_text(
+            f"builtin export {shlex.join(f'{name}={text}' for name, text in variables.items())}"
+        )
+        self._run_own(
+            f"builtin declare -p {names} >|{self._files.earlier_variables}; builtin source {self._files.script}"
+        )
+        self._files.script.unlink()
+        try:
+            yield
+        finally:
+            self._run_own(f"builtin unset -v {names}; builtin source {self._files.earlier_variables}")
+
     def own_pids(self) -> list[int]:
         return [*super().own_pids(), *([self._shell.pid] if self._shell else [])]
 
     def prepare_save(self, attempt: Attempt) -> SaveState:
         self._run_own(f"( builtin source {_HERE / 'describe.sh'} )")
-        items = state.items_in(_ANSWER.read_bytes())
-        _ANSWER.unlink()
+        items = state.items_in(self._files.answer.read_bytes())
+        self._files.answer.unlink()
         return lambda _: SavedState({"items": items}, [name for name, _ in items if name.isidentifier()])
 
     def restore_state(self, part: Part, journal: Journal, lost: dict[str, str]) -> None:
         items = state.without_masked(part, lost)
-        _RESTORING_SCRIPT.write_bytes(state.script_for(items))
-        failed = self._output_of(f"builtin source {_RESTORING_SCRIPT}").split()
-        _RESTORING_SCRIPT.unlink()
+        self._files.script.write_bytes(state.script_for(items))
+        failed = self._output_of(f"builtin source {self._files.script}").split()
+        self._files.script.unlink()
         lost |= {items[int(number)][0]: "the shell could not set it again" for number in failed}
 
     def run_cell(self, cell: Cell) -> Outcome:
@@ -136,15 +159,17 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._interruption = None
         if outcome.exit_code:
             outcome.line = self._report_interrupted_line(cell)
-        if not cell.is_last:
+        if cell.is_last:
+            self._files.prelude.unlink(missing_ok=True)  # A session may run any number of scripts.
+        else:
             outcome.state_lost = self._settle_session(cell)
         return outcome
 
     def _report_interrupted_line(self, cell: Cell) -> int | None:
-        if not _INTERRUPTED_COMMAND.exists():
+        if not self._files.interrupted_command.exists():
             return None
-        line = _line_of(_INTERRUPTED_COMMAND.read_text(errors="replace"), cell.code)
-        _INTERRUPTED_COMMAND.unlink()
+        line = _line_of(self._files.interrupted_command.read_text(errors="replace"), cell.code)
+        self._files.interrupted_command.unlink()
         if line:
             self.write_position(cell.path, line)
         return line
@@ -156,19 +181,19 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         if self._shell is None or self._shell.returncode is None:
             return False
         self._forget_shell()
-        if _SAVED_STATE.exists() and _SAVED_STATE.stat().st_size > 0:
+        if self._files.saved_state.exists() and self._files.saved_state.stat().st_size > 0:
             return False
-        _SAVED_STATE.unlink(missing_ok=True)
+        self._files.saved_state.unlink(missing_ok=True)
         return True
 
     def _spawn(self, arguments: list[str], *descriptors: int, stdin: int | None = None) -> None:
-        _PRELUDE.write_text(self._prelude)
-        env = {} if _SAVED_STATE.exists() else os.environ  # A saved state knows which variables were unset.
+        self._files.prelude.write_text(self._prelude)
+        env = {} if self._files.saved_state.exists() else os.environ  # A saved state knows which variables were unset.
         self._shell = subprocess.Popen(
             ["bash", *arguments],
             stdin=stdin,
             executable="/usr/bin/bash",
-            env={**env, "BASH_ENV": str(_PRELUDE)},
+            env={**env, "BASH_ENV": str(self._files.prelude)},
             pass_fds=[*self._passed.values(), *descriptors],
             process_group=0,  # So that `kill 0` in a script spares the kernel.
         )
@@ -181,7 +206,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             self._spawn([f"/dev/fd/{script}"], script, stdin=subprocess.DEVNULL)
             os.close(script)
             # The state is emptied once it is read, so that a shell that never saves is seen to have lost it.
-            line = f"exec {script}<&-; __kernel_keep_state; . {_SAVED_STATE} 2>/dev/null; >{_SAVED_STATE}\n{line}"
+            saved = self._files.saved_state
+            line = f"exec {script}<&-; __kernel_keep_state; . {saved} 2>/dev/null; >{saved}\n{line}"
         os.write(self._commands, f"{line}\n{_END_OF_CELL}\n".encode())
 
     def _forget_shell(self) -> None:
@@ -215,7 +241,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         return self._shell.returncode
 
     def _repeat_interrupt(self) -> None:
-        if self._interruption and self._has_kernels_trap and not _INTERRUPTED_COMMAND.exists():
+        if self._interruption and self._has_kernels_trap and not self._files.interrupted_command.exists():
             self._interruption.repeat_where_missed()
 
     def _hide_cell_file(self) -> None:
@@ -250,12 +276,12 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         return self._output_of(f"{options} -- {shlex.quote(word)}")
 
     def _run_own(self, command: str) -> None:
-        self._tell_shell(f"{{ {command}; }} >|{_ANSWER} 2>/dev/null")
+        self._tell_shell(f"{{ {command}; }} >|{self._files.answer} 2>/dev/null")
         self._wait()
 
     def _output_of(self, command: str) -> str:
         self._run_own(command)
-        return _ANSWER.read_text(errors="replace")
+        return self._files.answer.read_text(errors="replace")
 
 
 def _line_of(command: str, code: str) -> int | None:

@@ -111,6 +111,10 @@ class PythonKernel(CellKernel, IPythonKernel):
             script_end.flush_open_files()
         self._is_past_deadline = True
 
+    def start_in(self, folder: str) -> None:
+        super().start_in(folder)
+        sys.path.insert(0, folder)
+
     def rehearse(self, path: Path) -> None:
         self._guarded(self.shell.run_source, self.rehearsal, str(path))
         self._guarded(show_open_figures)
@@ -135,6 +139,10 @@ class PythonKernel(CellKernel, IPythonKernel):
         if cell.has_stdin or self._had_stdin:  # The last one's buffer may hold what it did not read.
             sys.stdin = sys.__stdin__ = standard_library.open_stdin()  # type: ignore[misc]
         self._had_stdin = cell.has_stdin
+        self.shell.values_formatter.table_cells = cell.table_cells
+        self.shell.values_formatter.imitates_e2b = cell.imitates_e2b
+        if cell.imitates_e2b:
+            self._libraries.imitate_e2b()
         listings.hide(cell.path.name)
         self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
         self._is_past_deadline = False

@@ -9,12 +9,14 @@ import sys
 from collections.abc import Callable
 
 from ...site.import_hooks import PatchingFinder
-from .patches import PATCHES, REFRESHES, WARM_UPS, standard_library
+from .patches import PATCHES, REFRESHES, WARM_UPS, e2b, standard_library
 from .preloaded import Preloaded
 
 
 class Libraries:
     def __init__(self, on_unfit_patch: Callable[[str, Exception], None]) -> None:
+        self._on_unfit_patch = on_unfit_patch
+        self._imitates_e2b = False
         sys.meta_path.insert(0, PatchingFinder(PATCHES, on_unfit_patch))
         self.preloaded = Preloaded(REFRESHES)
         self._generators: list[random.Random] = []
@@ -29,6 +31,15 @@ class Libraries:
                     WARM_UPS[name](module)
         self.preloaded.index(names)
         self._generators = [item for item in gc.get_objects() if type(item) is random.Random]
+
+    def imitate_e2b(self) -> None:
+        if self._imitates_e2b:
+            return
+        self._imitates_e2b = True
+        for_later = {name: patch for name, patch in e2b.PATCHES.items() if not self.preloaded.get(name)}
+        sys.meta_path.insert(0, PatchingFinder(for_later, self._on_unfit_patch))
+        for name in e2b.PATCHES.keys() - for_later.keys():
+            e2b.PATCHES[name](self.preloaded.get(name))
 
     def make_fresh(self, cpus: int) -> None:
         """Undo what forks of one template would have in common, and fit thread pools to the CPU limit."""

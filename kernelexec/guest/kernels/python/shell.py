@@ -14,9 +14,11 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
+from ...constants import VALUES_FORM
 from . import compiling
 from .history import History
 from .tracebacks import user_traceback
+from .values import ValuesFormatter
 
 _NO_INPUT = "it needs a person to type at it, and a cell's standard input is empty"
 _NO_EDITOR = "it needs an editor"
@@ -46,6 +48,9 @@ class ScriptShell(ZMQInteractiveShell):
         self.set_hook("show_in_pager", _print_page, 0)  # type: ignore[no-untyped-call]
         self.history = History(self.history_manager)
         self.logger.log("", "")  # IPython makes it on first use, with imports that a workspace could shadow.
+        self.values_formatter = ValuesFormatter(parent=self.display_formatter)
+        formatter: Any = self.display_formatter
+        formatter.formatters[VALUES_FORM] = self.values_formatter
         self.awaits_take_values = False
         self._loop: asyncio.AbstractEventLoop | None = None
         builtins.get_ipython = self.get_ipython  # type: ignore[attr-defined]

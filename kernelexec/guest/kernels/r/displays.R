@@ -7,6 +7,9 @@ rich_forms <- function(value) {
     tryCatch(suppressWarnings(represent(value)), error = function(e) NULL)
   })
   forms <- Filter(function(form) is.character(form) && length(form) == 1L && validUTF8(form), forms)
+  if (is.data.frame(value) && isTRUE(cell$table_cells > 0L)) {
+    forms[[values_form]] <- tryCatch(table_values(value, cell$table_cells), error = function(e) NULL)
+  }
   vapply(forms, enc2utf8, "")
 }
 

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ...constants import R_PACKAGES, REPORT_POSITION
+from ...constants import R_PACKAGES, REPORT_POSITION, VALUES_FORM
 from ..base import Cell, CellKernel, Outcome
 from ..inspection import name_at
 from ..snapshots.journal import Journal
@@ -19,7 +19,7 @@ from ..streams import write_all
 from . import pages, state
 from .embedding import EmbeddedR
 
-_SOURCES = ("cells.R", "displays.R", "plots.R", "patches.R", "preloaded.R", "tools.R", "state.R")
+_SOURCES = ("cells.R", "displays.R", "tables.R", "plots.R", "patches.R", "preloaded.R", "tools.R", "state.R")
 _LONGEST_VALUE = 1 << 20  # A value that prints more is stdout instead of a display.
 _LARGEST_SEED = 2**31 - 1
 
@@ -42,6 +42,7 @@ class RKernel(CellKernel):
         self._helpers = base["new.env"](parent=base[".BaseNamespaceEnv"])
         self._helpers["publish"] = self._publisher
         self._helpers["pages"] = rinterface.StrSexpVector([str(pages.FOLDER)])
+        self._helpers["values_form"] = rinterface.StrSexpVector([VALUES_FORM])
         for name in _SOURCES:
             base["sys.source"](str(Path(__file__).with_name(name)), self._helpers)
         self._pages = pages.Pages(lambda page: [Path(name) for name in self._helpers["saved_copy"](page)])
@@ -83,6 +84,7 @@ class RKernel(CellKernel):
         arguments = [b"--args", *map(str.encode, cell.args)] if cell.args else []  # As Rscript would have them.
         self._r.set_command_line([b"R", b"--no-echo", b"--no-restore", b"--file=" + bytes(cell.path), *arguments])
         self._helpers["cell"]["is_script"] = self._r.rinterface.BoolSexpVector([cell.is_script])
+        self._helpers["cell"]["table_cells"] = self._r.rinterface.IntSexpVector([cell.table_cells])
         self._r.forget_interrupts()
         self.started()
         is_parsed = self._evaluate("parse_call", str(cell.path))
