@@ -9,8 +9,8 @@ from ipykernel.kernelapp import IPKernelApp
 from ipykernel.kernelbase import Kernel
 
 from kernelexec import __version__
+from kernelexec.api import jupyter_messages
 from kernelexec.api.blocking import Interpreter
-from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.telemetry import ignoring
 from kernelexec.config import Settings, load_settings
 from kernelexec.errors import KernelExecError
@@ -30,9 +30,9 @@ def _no_deadline(settings: Settings) -> dict[str, Any]:
 
 
 class ForwardingKernel(Kernel):
-    implementation = "kernelexec"
+    implementation = jupyter_messages.IMPLEMENTATION
     implementation_version = __version__
-    banner = "A kernelexec session: cells run in a sandbox."
+    banner = jupyter_messages.BANNER
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)  # type: ignore[no-untyped-call]
@@ -43,15 +43,10 @@ class ForwardingKernel(Kernel):
         self._files = None if settings.workdir else KernelFiles(connection)
         self._session = self._box.session(files=self._files.from_before_restart if self._files else None)
         self._has_run = False
-        language = LANGUAGES[settings.language]
-        self.language_info = {**language.notebook.language_info, "version": ""}
+        self.language_info = jupyter_messages.language_info(settings.language)
 
     def _publish(self, chunk: Chunk) -> None:
-        stream = "stdout" if chunk.kind == "stdout" else "stderr"
-        content = dict(chunk.output or {"name": stream, "text": str(chunk)})
-        if "execution_count" in content:
-            content["execution_count"] = self.execution_count
-        self.send_response(self.iopub_socket, content.pop("output_type", "stream"), content)  # type: ignore[no-untyped-call]
+        self.send_response(self.iopub_socket, *jupyter_messages.output_message(chunk, self.execution_count))  # type: ignore[no-untyped-call]
 
     def _run(self, code: str, *, silent: bool) -> Result:
         self._has_run = True
@@ -83,36 +78,18 @@ class ForwardingKernel(Kernel):
             self._publish(Chunk(f"[{notice}]\n", "notice"))
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
-        reply = {
-            "status": "ok",
-            "execution_count": self.execution_count,
-            "payload": [],
-            "user_expressions": {},
-        }
         try:
-            error = self._run(code, silent=silent).error
-            if error is None:
-                return reply
-            failure = {"ename": error.name, "evalue": error.message, "traceback": error.traceback.split("\n")}
+            failure = jupyter_messages.failure_in(self._run(code, silent=silent))
         except (KeyboardInterrupt, KernelExecError) as stopped:
-            name = type(stopped).__name__
-            failure = {"ename": name, "evalue": str(stopped), "traceback": [f"{name}: {stopped}"]}
+            failure = jupyter_messages.failure_from(stopped)
             self.send_response(self.iopub_socket, "error", failure)  # type: ignore[no-untyped-call]
-        return {"status": "error", "execution_count": self.execution_count, **failure}
+        return jupyter_messages.execute_reply(self.execution_count, failure)
 
     async def do_complete(self, code: str, cursor_pos: int) -> dict[str, Any]:
-        nothing = {
-            "status": "ok",
-            "matches": [],
-            "cursor_start": cursor_pos,
-            "cursor_end": cursor_pos,
-            "metadata": {},
-        }
-        return nothing | self._session.complete(code, cursor_pos)
+        return jupyter_messages.complete_reply(cursor_pos, self._session.complete(code, cursor_pos))
 
     async def do_inspect(self, code: str, cursor_pos: int, *_: Any, **__: Any) -> dict[str, Any]:
-        text = self._session.inspect(code, cursor_pos)
-        return {"status": "ok", "found": bool(text), "data": {"text/plain": text} if text else {}, "metadata": {}}
+        return jupyter_messages.inspect_reply(self._session.inspect(code, cursor_pos))
 
     async def do_shutdown(self, restart: bool) -> dict[str, Any]:
         with ignoring((KernelExecError, OSError), _log, "saving a kernel's last files"):
