@@ -43,6 +43,7 @@ _EXTRAS = {  # By the module that they bring.
     "httptools": "server",
     "sse_starlette": "server",
     "prometheus_client": "server",
+    "websockets": "server",
     "ray": "ray",
 }
 

@@ -40,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argparse.Namespace) -> None:
     import uvicorn
+    from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-    from kernelexec.server.app import create_app
+    from kernelexec.server.app import MAX_BODY, create_app
     from kernelexec.server.connections import ImpatientProtocol
     from kernelexec.server.tenants import load_tenants
 
@@ -52,7 +53,7 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
 
     tenants = load_tenants(arguments.tenants) if arguments.tenants else []
     given = os.environ.get("KERNELEXEC_TOKEN", "").strip()
-    token = given or (None if tenants else secrets.token_urlsafe(32))
+    token = given or (None if tenants else f"e2b_{secrets.token_hex(20)}")  # Some of E2B's SDKs take no other shape.
     chosen = without_none({"max_body": arguments.max_body, "list_sessions": arguments.list_sessions})
     app = create_app(box, token, tenants=tenants, tools=options.given_tools(arguments), **chosen)
     await box.warm()
@@ -62,7 +63,10 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
         access_log=False,  # Its paths would hold session ids. server/middleware.py logs each request.
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(box.offer_now().settings.max_timeout) + _DRAIN_MARGIN_SECONDS,
-        ws="none",
+        ws=WebSocketsSansIOProtocol,
+        ws_max_size=arguments.max_body or MAX_BODY,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # A blocking client answers no ping between its cells.
         http=ImpatientProtocol,
     )
     host, port = listener.getsockname()[:2]

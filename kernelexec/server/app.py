@@ -28,9 +28,11 @@ from kernelexec.server.errors import add_error_handlers
 from kernelexec.server.mcp_outlet import ServerOutlet
 from kernelexec.server.metrics import Metrics
 from kernelexec.server.middleware import OPERATOR, RequestGuard
+from kernelexec.server.native import NativeProtocol
 from kernelexec.server.policy import ForbiddenError
 from kernelexec.server.service import SERVICE_KEY, Service, TenantService
 from kernelexec.server.tenants import Tenant, check_distinct, checked_token
+from kernelexec.server.wire_protocol import Tokens
 
 MAX_BODY = 256 * MIB
 
@@ -50,7 +52,7 @@ def create_app(
 
     Args:
         box: Its settings are the most that a request can have. It is closed with the application.
-        token: What every request but `/health` must send as `Authorization: Bearer TOKEN`.
+        token: What every request but `/health` must send: as `Authorization: Bearer TOKEN`, or as its protocol has it.
         tenants: Further tokens, each with its own sessions and quotas. With these, `token` may be left out.
         tools: Functions of this process that cells may call.
         extra_packages: What a request may install, beside the interpreter's own `allow_packages`.
@@ -77,12 +79,19 @@ def create_app(
     shared: dict[str, Any] = {"tools": tools, "extra_packages": extra_packages, "idle_seconds": idle_seconds}
     services = [Service(box, tenant, metrics, state_dir=state_dirs[tenant.name], **shared) for tenant in tenants]
     mcp_transports = {service: _mcp_transport(service, max_body) for service in services}
+    tokens = Tokens(services)
+    # A server that only passes its requests on to another cannot reach into the sandboxes.
+    kinds = () if isinstance(box.keeper, LocalKeeper) else ()
+    others = [kind(tokens) for kind in kinds]
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with box, contextlib.AsyncExitStack() as running:
             for transport in mcp_transports.values():
                 await running.enter_async_context(transport.run())
+            for protocol in others:
+                await protocol.start()
+                running.push_async_callback(protocol.stop)
             yield
 
     app = FastAPI(
@@ -105,7 +114,7 @@ def create_app(
             return JSONResponse({"status": "unavailable", "reason": trouble}, HTTPStatus.SERVICE_UNAVAILABLE)
         return JSONResponse({"status": "ok"})
 
-    return RequestGuard(app, services, max_body, metrics.count_response)
+    return RequestGuard([*others, NativeProtocol(tokens, app)], max_body, metrics.count_response)
 
 
 def _state_dirs(box: AsyncInterpreter, state_dir: Path | None, tenants: Sequence[Tenant]) -> dict[str, Path | None]:

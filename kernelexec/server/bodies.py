@@ -5,17 +5,21 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from typing import Any
 
 import pybase64
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
-from kernelexec.common.sizes import KIB
+from kernelexec.common.json_cost import structure_cost
+from kernelexec.common.sizes import KIB, MIB
 from kernelexec.export.redaction import Redactor
 from kernelexec.result import Result
 
 _PIECE_SIZE = 768 * KIB  # A multiple of three, so that the pieces' base64 can be joined.
+_SMALL_BODY = 64 * KIB
+_MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
 _EMPTY_DATA = b'"data":""'
 
 
@@ -54,12 +58,19 @@ class Body:
         return StreamingResponse(self.pieces(), headers=headers, media_type=media_type)
 
 
+async def holds_too_many_values(encoded: bytes) -> bool:
+    """Of JSON from a client."""
+    return len(encoded) > _SMALL_BODY and await asyncio.to_thread(structure_cost, encoded) > _MOST_STRUCTURE_BYTES
+
+
 def as_json(value: Any) -> bytes:
     return to_json(value, inf_nan_mode="null")
 
 
-def json_response(value: Any) -> Response:
-    return Body(as_json(value)).response("application/json")
+def json_response(value: Any, status: int = HTTPStatus.OK, headers: dict[str, str] | None = None) -> Response:
+    response = Body(as_json(value)).response("application/json", headers)
+    response.status_code = status
+    return response
 
 
 def result_parts(result: Result) -> list[bytes | InBase64]:

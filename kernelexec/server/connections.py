@@ -6,10 +6,12 @@ import asyncio
 import logging
 import socket
 import time
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kernelexec.common.sizes import KIB
+from kernelexec.server.streaming import HANG_UP_KEY
 
 PATIENCE_SECONDS = 30.0
 _SLOWEST_BYTES_A_SECOND = 8 * KIB
@@ -33,6 +35,7 @@ class ImpatientProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        cast(dict[str, Any], self.scope)[HANG_UP_KEY] = self.transport.close
         if self._timer is None:
             self._start_waiting()
 

@@ -44,9 +44,13 @@ def failure(status: int, kind: str, message: str, headers: dict[str, str] | None
     return JSONResponse({"error": {"type": kind, "message": text}}, status, headers)
 
 
+def status_of(error: Exception) -> HTTPStatus:
+    return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+
+
 def response_for(error: Exception) -> Response:
     """The client raises the exception of that name, so it is given the nearest public one."""
-    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    status = status_of(error)
     public_kind = next(kind for kind in type(error).__mro__ if kind.__name__ in kernelexec.__all__)
     headers = {"Retry-After": "1"} if status == HTTPStatus.TOO_MANY_REQUESTS else None
     return failure(status, public_kind.__name__, str(error), headers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,12 +39,16 @@ class Service:
     ) -> None:
         self.tenant = tenant
         self.metrics = metrics
+        self.state_dir = state_dir
         self.idle_seconds = idle_seconds
         self.files = FileStore(idle_seconds)
         self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)  # Of snapshots, each of which takes a temporary file.
-        allowed = (*box.offer_now().settings.allow_packages, *extra_packages)
+        offer = box.offer_now()
+        allowed = (*offer.settings.allow_packages, *extra_packages)
         self.own_options: dict[str, Any] = {"tools": tools, "allow_packages": allowed}  # For every call and session.
         self.operator_settings = box.offer_now(**self.own_options).settings
+        self.languages = offer.languages
+        self._chosen_settings = offer.settings.model_fields_set
         own_settings = tenant.quotas | {"state_dir": state_dir, "idle_timeout": idle_seconds}
         policy = OperatorPolicy(self.operator_settings)
         self.box = AsyncInterpreter.over(lambda: box.keeper.share(own_settings, policy))
@@ -53,8 +57,31 @@ class Service:
 
     def settings_for(self, body: BaseModel) -> dict[str, Any]:
         """The changes that a request gets, if it may have what it asks for."""
-        asked = body.model_dump(exclude_none=True, include=set(SCOPES))
+        return self.changes_within_ceilings(body.model_dump(exclude_none=True, include=set(SCOPES)))
+
+    def changes_within_ceilings(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         return tightened(self.operator_settings, asked)
+
+    def options_within_ceilings(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords for a call or session of another protocol."""
+        return self.changes_within_ceilings(asked) | self.own_options
+
+    @property
+    def keeper(self) -> LocalKeeper:
+        """The other protocols are served only where there is one."""
+        assert isinstance(self.box.keeper, LocalKeeper)
+        return self.box.keeper
+
+    @property
+    def longest_cell_seconds(self) -> float:
+        return self.operator_settings.timeout or self.operator_settings.max_timeout
+
+    def limit_or(self, name: str, default: int) -> int:
+        """The operator's value for a setting, or else a default that suits a protocol better than the usual one."""
+        return int(getattr(self.operator_settings, name)) if name in self._chosen_settings else default
+
+    def folder_for(self, name: str) -> Path | None:
+        return self.state_dir / name if self.state_dir else None
 
     def options_for(self, body: models.SandboxWithFiles) -> dict[str, Any]:
         """The keywords for a call or a session."""

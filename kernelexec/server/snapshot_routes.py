@@ -21,7 +21,7 @@ from kernelexec.common.sizes import MIB, size_text
 from kernelexec.errors import InputError
 from kernelexec.server import models
 from kernelexec.server.bodies import json_response
-from kernelexec.server.middleware import RESUME_PATH
+from kernelexec.server.native import RESUME_PATH
 from kernelexec.server.service import Service, TenantService
 from kernelexec.server.session_routes import opened
 from kernelexec.snapshots.file import check_size, failing_as, pieces_of
