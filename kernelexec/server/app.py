@@ -25,6 +25,7 @@ from kernelexec.errors import InputError
 from kernelexec.execution.toolbox import Tools
 from kernelexec.server import call_routes, file_routes, models, session_routes, snapshot_routes
 from kernelexec.server.errors import add_error_handlers
+from kernelexec.server.fusion.protocol import FusionProtocol
 from kernelexec.server.jupyter.protocol import JupyterProtocol
 from kernelexec.server.mcp_outlet import ServerOutlet
 from kernelexec.server.metrics import Metrics
@@ -82,7 +83,7 @@ def create_app(
     mcp_transports = {service: _mcp_transport(service, max_body) for service in services}
     tokens = Tokens(services)
     # A server that only passes its requests on to another cannot reach into the sandboxes.
-    kinds = (JupyterProtocol,) if isinstance(box.keeper, LocalKeeper) else ()
+    kinds = (FusionProtocol, JupyterProtocol) if isinstance(box.keeper, LocalKeeper) else ()
     others = [kind(tokens) for kind in kinds]
 
     @contextlib.asynccontextmanager
