@@ -24,6 +24,7 @@ from kernelexec.config.settings import IDLE_SECONDS
 from kernelexec.errors import InputError
 from kernelexec.execution.toolbox import Tools
 from kernelexec.server import call_routes, file_routes, models, session_routes, snapshot_routes
+from kernelexec.server.e2b.protocol import E2bProtocol
 from kernelexec.server.errors import add_error_handlers
 from kernelexec.server.fusion.protocol import FusionProtocol
 from kernelexec.server.jupyter.protocol import JupyterProtocol
@@ -83,7 +84,7 @@ def create_app(
     mcp_transports = {service: _mcp_transport(service, max_body) for service in services}
     tokens = Tokens(services)
     # A server that only passes its requests on to another cannot reach into the sandboxes.
-    kinds = (FusionProtocol, JupyterProtocol) if isinstance(box.keeper, LocalKeeper) else ()
+    kinds = (E2bProtocol, FusionProtocol, JupyterProtocol) if isinstance(box.keeper, LocalKeeper) else ()
     others = [kind(tokens) for kind in kinds]
 
     @contextlib.asynccontextmanager
