@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ray_cluster import ADDRESS, cluster, isolated
+from loopback import isolated
+from ray_cluster import ADDRESS, cluster
 from report import median, ms
 from stock import timed
 from support import engine_is_there, serving

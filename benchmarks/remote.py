@@ -8,7 +8,8 @@ import time
 
 import cells
 from calls import with_a_spare
-from ray_cluster import ADDRESS, cluster, isolated
+from loopback import isolated
+from ray_cluster import ADDRESS, cluster
 from report import median
 from support import serving
 

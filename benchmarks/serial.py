@@ -8,7 +8,8 @@ import time
 
 import cells
 import psutil
-from ray_cluster import ADDRESS, cluster, isolated
+from loopback import isolated
+from ray_cluster import ADDRESS, cluster
 from report import ms
 from stock import machine_seconds
 from support import role_of, serving

@@ -14,6 +14,7 @@ settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith("KERNELEXEC_") and name != "KERNELEXEC_CACHE_DIR"]:
     del os.environ[name]
 
+collect_ignore = ["clients"]  # test_clients.py runs them, with no network.
 # By the marker.
 ONLY_ON = {"semantics": ("bubblewrap", "docker"), "interface": ("bubblewrap", "http")}
 
@@ -26,6 +27,9 @@ def own_state_folder(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--full-image", action="store_true", help="also build and test the largest image")
+    parser.addoption(
+        "--clients", action="store_true", help="also run other projects' clients, from the extra of that name"
+    )
     parser.addoption("--ordinary-user", action="store_true", help="under root, repeat the sandbox's tests as a user")
     parser.addoption(
         "--emulated", action="store_true", help="give cells ten minutes and keep no spares, for .ci/systemd"

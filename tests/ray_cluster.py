@@ -1,32 +1,21 @@
 """Two real Ray nodes in a network namespace that has only loopback. Used by a test and by the benchmark."""
 
 import contextlib
-import ctypes
-import fcntl
 import os
 import secrets
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
 
+from loopback import bring_loopback_up
+
 ADDRESS = "127.0.0.1:6390"
-
-
-def isolated(*command):
-    """A command line that runs `command` with no network, and ends all that it starts."""
-    as_root = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
-    return ["unshare", *as_root, "--net", "--pid", "--mount-proc", "--kill-child", *command]
 
 
 @contextlib.contextmanager
 def cluster():
     """Yields a function that starts a node. The first is the head."""
-    with socket.socket() as probe:
-        assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
-        fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # Bring loopback up.
-    ctypes.CDLL(None).prctl(47, 4, 0, 0, 0)  # Drop what --keep-caps kept, which bwrap would refuse.
+    bring_loopback_up()
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0", RAY_health_check_initial_delay_ms="0", RAY_health_check_period_ms="500"
     )

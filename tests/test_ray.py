@@ -14,7 +14,8 @@ from unittest import mock
 
 import psutil
 import pytest
-from ray_cluster import ADDRESS, cluster, isolated
+from loopback import isolated
+from ray_cluster import ADDRESS, cluster
 from support import eventually, processes_with, serving
 
 import kernelexec
