@@ -14,6 +14,7 @@ import calls
 import containers
 import features
 import load
+import protocols
 import remote
 import serial
 import sessions
@@ -36,6 +37,7 @@ SECTIONS = {
     "snapshots": snapshots.snapshots,
     "http": remote.http,
     "ray": remote.ray,
+    "protocols": protocols.protocols,
     "width": width.interfaces,
     "features": features.interfaces,
 }

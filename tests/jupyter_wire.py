@@ -1,10 +1,15 @@
-"""A plain client of Jupyter's kernel API."""
+"""A plain client of Jupyter's kernel API, and a stock server to compare with."""
 
 import contextlib
 import json
+import os
+import socket
+import subprocess
+import sys
 import uuid
 
 import httpx
+from support import eventually
 from websockets.sync.client import connect
 
 
@@ -17,7 +22,7 @@ class Kernel:
         self.connect()
 
     def connect(self):
-        self.socket = connect(f"{self.url}&session_id=one", proxy=None).__enter__()
+        self.socket = connect(f"{self.url}&session_id=one", proxy=None, max_size=None).__enter__()
 
     def send(self, kind, channel="shell", **content):
         header = {
@@ -68,3 +73,24 @@ def kernel(url, token, **body):
 
 def text_in(messages):
     return "".join(message["content"]["text"] for message in messages if message["msg_type"] == "stream")
+
+
+@contextlib.contextmanager
+def stock_server(folder, **variables):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "jupyter_server", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
+    command.append("--ZMQChannelsWebsocketConnection.limit_rate=False")  # Or it would drop output.
+    env = os.environ | {"JUPYTER_TOKEN": "stock", "HOME": str(folder), **variables}
+
+    def answers():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/api").is_success
+
+    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.DEVNULL) as process:
+        try:
+            assert eventually(answers, 60)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()

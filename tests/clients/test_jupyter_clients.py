@@ -1,16 +1,9 @@
 import asyncio
-import contextlib
 import json
-import os
-import socket
-import subprocess
-import sys
 from urllib.parse import urlsplit
 
-import httpx
 import jupyter_wire
 import pytest
-from support import eventually
 
 CELLS = [
     "print('a')",
@@ -19,26 +12,6 @@ CELLS = [
     "clear_output(wait=True)",
     "1 / 0",
 ]
-
-
-@contextlib.contextmanager
-def stock_server(folder, **variables):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "jupyter_server", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
-    env = os.environ | {"JUPYTER_TOKEN": "stock", "HOME": str(folder), **variables}
-
-    def answers():
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/api").is_success
-
-    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.DEVNULL) as process:
-        try:
-            assert eventually(answers, 60)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
 
 
 def shape(message):
@@ -59,13 +32,16 @@ def conversation(url, token):
 
 
 def test_the_messages_are_those_of_a_stock_server(server, tmp_path):
-    with stock_server(tmp_path) as url:
+    with jupyter_wire.stock_server(tmp_path) as url:
         assert conversation(server.url, server.token) == conversation(url, "stock")
 
 
 def test_jupyter_server_uses_it_as_a_gateway(server, tmp_path):
     variables = {"JUPYTER_GATEWAY_URL": server.url, "JUPYTER_GATEWAY_AUTH_TOKEN": server.token}
-    with stock_server(tmp_path, **variables) as url, jupyter_wire.kernel(url, "stock", name="ir") as kernel:
+    with (
+        jupyter_wire.stock_server(tmp_path, **variables) as url,
+        jupyter_wire.kernel(url, "stock", name="ir") as kernel,
+    ):
         _, published = kernel.execute("plot(cars); cat(getwd())")
         assert "image/png" in json.dumps(published)
         assert jupyter_wire.text_in(published) == "/work"
