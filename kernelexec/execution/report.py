@@ -26,7 +26,9 @@ def build_result(run: Run, collect: Callable[[list[Output]], Collected]) -> tupl
     forms = [output["data"][VALUES_FORM] for output in with_values if VALUES_FORM in output.get("data", ())]
     tables, lacks_a_table = ([], False) if run.cell.source.extras.imitates_e2b else tables_in(forms)
     if lacks_a_table:
-        transcript.add_cut("A data frame's values were left out of the result's tables, for their size.")
+        transcript.add_cut(
+            "A data frame's values were left out of the result's tables. They are too large, or of an odd type."
+        )
 
     outcome, notices = with_limits(run.outcome, run.limits_reached, settings)
     if outcome.lacks_package:

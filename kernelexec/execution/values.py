@@ -16,10 +16,10 @@ _MOST_PARSED_BYTES = 256 * MIB
 
 
 def read_values(form: str, room: int = _MOST_PARSED_BYTES) -> dict[str, Any]:
-    """It may have `table`, `json`, `chart` or `is_too_large`. This blocks."""
+    """It may have `table`, `json`, `chart` or `is_left_out`. This blocks."""
     encoded = form.encode(errors="replace")
     if parsed_cost(encoded) > room:
-        return {"is_too_large": True}
+        return {"is_left_out": True}
     try:
         values = from_json(encoded, allow_inf_nan=False, cache_strings="keys")
     except ValueError:
@@ -36,10 +36,10 @@ def table_in(values: dict[str, Any]) -> Table | None:
 
 
 def tables_in(forms: Iterable[str]) -> tuple[list[Table], bool]:
-    """And whether any was left out for its size. This blocks."""
+    """And whether any was left out. This blocks."""
     room = _MOST_PARSED_BYTES
     found = []
     for form in forms:
         found.append(read_values(form, room))
         room -= parsed_cost(form.encode(errors="replace"))
-    return list(filter(None, map(table_in, found))), any(values.get("is_too_large") for values in found)
+    return list(filter(None, map(table_in, found))), any(values.get("is_left_out") for values in found)

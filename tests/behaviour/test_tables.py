@@ -54,3 +54,24 @@ def test_columns_of_one_name_are_all_kept(box):
 def test_forged_values_are_passed_over(box, form):
     result = box.run(f"display({{'text/plain': 'shown', 'application/x-kernelexec-values': {form!r}}}, raw=True)")
     assert (result.output, result.tables) == ("shown\n", [])
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "values", "index"),
+    [
+        ("python", "pd.DataFrame({'a': pd.Categorical([2**62 + 1, None])}, index=pd.array([0, None]))", [2**62 + 1, None], [0, None]),
+        ("python", "pd.DataFrame({'a': np.array([1.5, 2], np.longdouble)}, index=[False, True])", [1.5, 2], [False, True]),
+        ("python", "pd.DataFrame({'a': pd.to_datetime(['2020-01-02', None])})", ["2020-01-02T00:00:00", None], None),
+        ("r", "d <- data.frame(g = c(1, 1)); d$a <- tapply(1:2, d$g, sum)[d$g]; d", [3, 3], None),
+        ("r", "data.frame(a = I(c(1.5, NA)))", [1.5, None], None),
+        ("r", "data.frame(a = haven::labelled(c(1, 2), c(yes = 1)))", [1, 2], None),
+        ("r", "data.frame(a = as.POSIXct('2020-01-01 00:00:00.1', tz = 'UTC'))", ["2020-01-01T00:00:00.100000+0000"], None),
+        ("r", "data.frame(a = as.difftime(c(1.5, NA), units = 'mins'), b = Sys.Date())", ["1.5 mins", None], None),
+        ("r", "tibble::tibble(a = list(c(x = 1), NULL, 1:2))", [{"x": 1}, None, [1, 2]], None),
+        ("r", "tibble::tibble(a = data.frame(n = 1, s = 'x'), m = diag(1))", [{"n": 1, "s": "x"}], None),
+    ],
+)  # fmt: skip
+def test_a_column_of_an_odd_type_keeps_its_values(box, language, code, values, index):
+    imports = "import numpy as np, pandas as pd\n" if language == "python" else ""
+    (table,) = box.run(imports + code, language=language).tables
+    assert (table.columns["a"], table.index) == (values, index)

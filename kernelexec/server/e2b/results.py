@@ -21,7 +21,7 @@ _FIELDS = {
     "application/json": "json",
     "application/javascript": "javascript",
 }
-_TOO_LARGE = "[A result has no data, json or chart, as its values are too many (max_table_cells), or over 16 MiB.]\n"
+_TOO_LARGE = "[A result has no data, json or chart, as its values are over max_table_cells or 16 MiB, or are odd.]\n"
 
 
 def line(kind: str, **fields: Any) -> bytes:
@@ -61,7 +61,7 @@ def _result_lines(output: dict[str, Any]) -> bytes:
     if table and not table.truncated:
         fields["data"] = table.columns
     is_main_result = output["output_type"] == "execute_result"
-    lacks_values = values.get("is_too_large") or (table and table.truncated)
+    lacks_values = values.get("is_left_out") or (table and table.truncated)
     notice = _text_line("stderr", _TOO_LARGE) if lacks_values else b""
     return line("result", is_main_result=is_main_result, extra=forms, **fields) + notice
 

@@ -10,6 +10,7 @@ from IPython.core.formatters import BaseFormatter
 
 from ...constants import VALUES_FORM
 
+_LEFT_OUT = json.dumps({"is_left_out": True})
 _LONGEST_FORM = 16 * 2**20  # With more, the whole display could be left out for its size.
 
 
@@ -21,10 +22,10 @@ class ValuesFormatter(BaseFormatter):
     def __call__(self, value: Any) -> str | None:
         try:
             values = self._values_of(value)
-            form = json.dumps(_plain(values), allow_nan=False) if values else None
-        except Exception:  # The other forms show the value all the same.
-            return None
-        return json.dumps({"is_too_large": True}) if form and len(form) > _LONGEST_FORM else form
+            form = json.dumps(_plain(values), allow_nan=False, ensure_ascii=False) if values else None
+        except Exception:  # The other forms show the value all the same. Only a frame's values are promised.
+            return _LEFT_OUT if _is_a(value, "pandas", "DataFrame") or _is_a(value, "polars", "DataFrame") else None
+        return _LEFT_OUT if form and len(form) > _LONGEST_FORM else form
 
     def _values_of(self, value: Any) -> dict[str, Any] | None:
         if self.table_cells and _is_a(value, "pandas", "DataFrame"):
@@ -48,16 +49,15 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 def _pandas_table(frame: Any, most_cells: int) -> dict[str, Any]:
     first_rows = frame.iloc[: most_cells // max(1, len(frame.columns))]
-    rows = first_rows.to_numpy(dtype=object, na_value=None, copy=True)
     columns: dict[str, Any] = {}
-    for label, values in zip(first_rows.columns, rows.T.tolist(), strict=True):
+    for label, column in first_rows.items():
         name = str(label)
         while name in columns:
             name += "_"
-        columns[name] = values
+        columns[name] = column.tolist()
     index = first_rows.index.tolist()
-    has_own_index = index != list(range(len(index)))
-    return {"columns": columns, "index": index if has_own_index else None, "row_count": len(frame)}
+    is_only_numbered = all(type(label) is int and label == number for number, label in enumerate(index))
+    return {"columns": columns, "index": None if is_only_numbered else index, "row_count": len(frame)}
 
 
 def _plain(value: Any, *, is_strict: bool = False) -> Any:
@@ -72,8 +72,12 @@ def _plain(value: Any, *, is_strict: bool = False) -> Any:
         return [_plain(item, is_strict=is_strict) for item in value]
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat() if value == value else None  # pandas' NaT is a date too.
-    if _is_a(value, "numpy", "datetime64"):
+    if value is getattr(sys.modules.get("pandas"), "NA", None):
+        return None
+    if _is_a(value, "numpy", "datetime64") or _is_a(value, "numpy", "clongdouble"):
         return str(value)
+    if _is_a(value, "numpy", "floating"):
+        return _plain(float(value))
     if _is_a(value, "numpy", "generic") or _is_a(value, "numpy", "ndarray"):
         return _plain(value.tolist(), is_strict=is_strict)
     if is_strict:

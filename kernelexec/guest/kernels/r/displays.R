@@ -8,7 +8,7 @@ rich_forms <- function(value) {
   })
   forms <- Filter(function(form) is.character(form) && length(form) == 1L && validUTF8(form), forms)
   if (is.data.frame(value) && isTRUE(cell$table_cells > 0L)) {
-    forms[[values_form]] <- tryCatch(table_values(value, cell$table_cells), error = function(e) NULL)
+    forms[[values_form]] <- tryCatch(table_values(value, cell$table_cells), error = function(e) '{"is_left_out":true}')
   }
   vapply(forms, enc2utf8, "")
 }
