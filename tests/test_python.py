@@ -4,6 +4,7 @@ import io
 
 import pytest
 from PIL import Image
+from support import run_in_image
 
 from kernelexec.common.names import cell_file_name
 
@@ -269,3 +270,26 @@ def test_a_file_in_tmp_with_a_chosen_name_is_told_of(box):
         "for name in ('tmp_results', 'file1', 'filed'): open(f'/tmp/{name}', 'w').write('x' * 9999)"
     ).output
     assert all(name in output for name in ("tmp_results", "file1", "filed"))
+
+
+GRADERS_GUARD = """
+import builtins, os, shutil, subprocess
+for name in "kill system putenv remove rmdir fork rename truncate replace unlink chmod getcwd chdir listdir".split():
+    setattr(os, name, None)
+builtins.exit = builtins.quit = builtins.open = shutil.rmtree = subprocess.Popen = None
+"""
+
+
+def test_a_cell_that_disables_os_leaves_the_kernel_working(box):
+    result = box.run(f"{GRADERS_GUARD}print(input())", stdin="in", script=True)
+    assert (result.status, result.output) == ("ok", "in\n")
+    assert "ZeroDivisionError" in box.run(f"{GRADERS_GUARD}1 / 0", script=True).stderr
+    with box.session() as session:
+        session.run(GRADERS_GUARD, stdin="x").raise_for_status()
+        assert session.run("print(os.unlink)").output == "None\n"
+
+
+def test_a_script_prints_a_wide_frame_as_python_does(box, tmp_path):
+    code = "import pandas\nfor columns in (8, 15, 30): print(pandas.DataFrame([range(10**6, 10**6 + columns)]))"
+    tmp_path.chmod(0o777)
+    assert box.run(code, script=True).stdout == run_in_image(["python", "-c", code], tmp_path).stdout != ""

@@ -163,6 +163,7 @@ class CellKernel(Kernel):
 
     def start_in(self, folder: str) -> None:
         """Before the first cell, in place of the workspace."""
+        os.makedirs(folder, exist_ok=True)
         os.chdir(folder)
         self.set_variables({"PWD": folder})
 
@@ -293,7 +294,7 @@ class CellKernel(Kernel):
             Path(CERTIFICATES).write_text(setup["certificates"])
         self.set_variables(setup["variables"])
         if setup.get("folder"):
-            with contextlib.suppress(OSError):  # Another cell has removed it.
+            with contextlib.suppress(OSError):  # Another cell has put a file in its place.
                 self.start_in(setup["folder"])
         for name, description in setup["tools"].items():
             self.add_tool(name, description)

@@ -30,9 +30,10 @@ from ..streams import set_aside
 from . import script_end, tools, tracebacks
 from .bursts import Bursts
 from .libraries import Libraries
-from .patches import listings, other_writers, standard_library
+from .patches import FOR_SCRIPTS, e2b, listings, other_writers, standard_library
 from .patches.matplotlib import show_open_figures
 from .preloaded import modules_in
+from .replaced_names import ReplacedNames
 from .shell import ScriptShell
 from .state import loading, saving
 
@@ -103,6 +104,7 @@ class PythonKernel(CellKernel, IPythonKernel):
         standard_library.discount_frames(own_frames + _FRAMES_ABOVE_A_CELL)
         signal.signal(REPORT_POSITION, self._on_deadline)
         faulthandler.register(REPORT_POSITION, self.position, all_threads=False, chain=True)
+        self._replaced_names = ReplacedNames()
 
     def _on_deadline(self, *_: Any) -> None:
         """The host signals at the deadline, and once more if the cell has not stopped and will be killed."""
@@ -133,6 +135,11 @@ class PythonKernel(CellKernel, IPythonKernel):
         loading.Loading(self.shell, part, journal, lost).run()
 
     def run_cell(self, cell: Cell) -> Outcome:
+        self._prepare_for(cell)
+        with self._replaced_names:
+            return self._run_to_end(cell)
+
+    def _prepare_for(self, cell: Cell) -> None:
         path = str(cell.path)
         self.shell.user_ns.update(__file__=path, __loader__=SourceFileLoader("__main__", path))
         sys.argv = [path, *cell.args]
@@ -142,13 +149,17 @@ class PythonKernel(CellKernel, IPythonKernel):
         self.shell.values_formatter.table_cells = cell.table_cells
         self.shell.values_formatter.imitates_e2b = cell.imitates_e2b
         if cell.imitates_e2b:
-            self._libraries.imitate_e2b()
+            self._libraries.patch_further(e2b.PATCHES)
+        if cell.is_script:
+            self._libraries.patch_further(FOR_SCRIPTS)
         listings.hide(cell.path.name)
         self._libraries.preloaded.give_way_to(modules_in(WORKSPACE))
         self._is_past_deadline = False
         self._cell_is_running = True
         if self._bursts:
             self._bursts.watch()
+
+    def _run_to_end(self, cell: Cell) -> Outcome:
         outcome = self._guarded(self._execute, cell)
         self._end_burst()
         self._cell_is_running = False

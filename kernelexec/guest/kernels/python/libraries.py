@@ -6,17 +6,18 @@ import importlib
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ...site.import_hooks import PatchingFinder
-from .patches import PATCHES, REFRESHES, WARM_UPS, e2b, standard_library
+from .patches import PATCHES, REFRESHES, WARM_UPS, standard_library
 from .preloaded import Preloaded
 
 
 class Libraries:
     def __init__(self, on_unfit_patch: Callable[[str, Exception], None]) -> None:
         self._on_unfit_patch = on_unfit_patch
-        self._imitates_e2b = False
+        self._further_patches: list[object] = []
         sys.meta_path.insert(0, PatchingFinder(PATCHES, on_unfit_patch))
         self.preloaded = Preloaded(REFRESHES)
         self._generators: list[random.Random] = []
@@ -32,14 +33,15 @@ class Libraries:
         self.preloaded.index(names)
         self._generators = [item for item in gc.get_objects() if type(item) is random.Random]
 
-    def imitate_e2b(self) -> None:
-        if self._imitates_e2b:
+    def patch_further(self, patches: Mapping[str, Callable[[Any], None]]) -> None:
+        """For a kernel that has turned out to need them: at once if the module is loaded, or else on its import."""
+        if patches in self._further_patches:
             return
-        self._imitates_e2b = True
-        for_later = {name: patch for name, patch in e2b.PATCHES.items() if not self.preloaded.get(name)}
+        self._further_patches.append(patches)
+        for_later = {name: patch for name, patch in patches.items() if not self.preloaded.get(name)}
         sys.meta_path.insert(0, PatchingFinder(for_later, self._on_unfit_patch))
-        for name in e2b.PATCHES.keys() - for_later.keys():
-            e2b.PATCHES[name](self.preloaded.get(name))
+        for name in patches.keys() - for_later.keys():
+            patches[name](self.preloaded.get(name))
 
     def make_fresh(self, cpus: int) -> None:
         """Undo what forks of one template would have in common, and fit thread pools to the CPU limit."""

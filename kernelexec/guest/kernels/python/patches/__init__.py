@@ -24,6 +24,8 @@ PATCHES: _Table = {
     "tqdm.autonotebook": tqdm.use_plain_bars,
     "tqdm.notebook": tqdm.patch_notebook,
 }
+# Run after those, in a kernel that runs a script.
+FOR_SCRIPTS: _Table = {"pandas": pandas.print_as_in_a_script}
 # Run in a template, after preloading. First uses import more, and fill caches.
 WARM_UPS: _Table = {
     "matplotlib.pyplot": matplotlib.warm_up,
