@@ -33,12 +33,15 @@ class Snapshot:
         return os.fspath(self.path)
 
 
-def notice_of(lost: Sequence[Lost]) -> str:
-    """For the first result after a restore."""
+_RESTORED = "The session was restored from a snapshot. These did not come along:"
+
+
+def notice_of(lost: Sequence[Lost], *, is_restored: bool = True) -> str:
+    """For the first result after a restore, or after a cell whose own result nobody got."""
     names: defaultdict[tuple[str | None, str], list[str]] = defaultdict(list)
     for item in lost:
         names[item.language, item.reason].append(item.name)
-    lines = ["The session was restored from a snapshot. These did not come along:"]
+    lines = [_RESTORED if is_restored else "These have been lost since the last result:"]
     for (language, reason), group in list(names.items())[:_REASONS_SHOWN]:
         where = f" in {LANGUAGES[language].title}" if language in LANGUAGES else ""
         lines.append(f"- {listed(group, _NAMES_SHOWN)}{where}: {reason}")

@@ -38,6 +38,7 @@ class Untold:
 
     lost: Sequence[Lost] = ()
     is_rolled_back: bool = False
+    is_restored: bool = True  # If not, it is what a cancelled cell's result would have told.
 
 
 class Saving:

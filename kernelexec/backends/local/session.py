@@ -39,6 +39,7 @@ _T = TypeVar("_T")
 # Opens so many sessions like this one, from the snapshot that its second argument makes.
 Branch = Callable[[int, Callable[[], Awaitable[Staged]]], Awaitable[Sequence["LocalSession"]]]
 _log = logging.getLogger(__name__)
+_KILLED_AFTER_CANCELLING = "its kernel ended during a cell that was cancelled, or did not stop and was killed"
 _FINISH_SECONDS = 1.0  # For threads and exit handlers. Jupyter gives a kernel little more to shut down.
 
 
@@ -60,6 +61,7 @@ class LocalSession(BackendSession):
         self._branch = branch
         self._packages = SessionPackages(sandbox, settings)
         self._commands = Commands(sandbox)
+        self._last_lost: frozenset[str] = frozenset()  # The languages that lost their state with the last cell.
         self._untold = Untold()
 
     @property
@@ -84,10 +86,19 @@ class LocalSession(BackendSession):
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
                 # The next cell must find the kernel at rest, so this one is let start, stopped and seen out.
+                running.add_done_callback(self._pass_on_losses)
                 await asyncio.sleep(0)
                 self._sandbox.interrupt()
                 await asyncio.gather(running, return_exceptions=True)
                 raise
+
+    def _pass_on_losses(self, unread: asyncio.Task[Result]) -> None:
+        """Nobody gets a cancelled cell's result, so the next one tells what it would have."""
+        if unread.cancelled() or unread.exception():
+            return
+        result = unread.result()
+        gone = [Lost(language, "every variable", _KILLED_AFTER_CANCELLING) for language in sorted(self._last_lost)]
+        self._untold = Untold([*result.lost, *gone], result.state_lost, is_restored=False)
 
     async def _run_cell(self, source: Source, settings: Settings, listener: Listener | None) -> Result:
         await self._sandbox.prepare_for_cell(settings)
@@ -104,12 +115,13 @@ class LocalSession(BackendSession):
             lost |= self._kernels.forget_all()
         lost |= self._kernels.forget_dead()
         run.outcome = replace(run.outcome, lost=run.outcome.lost | lost)
+        self._last_lost = run.outcome.lost
         notice = _state_notice(run)
         if notice:
             run.transcript.add_notice(notice)
         untold, self._untold = self._untold, Untold()
         if untold.lost:
-            run.transcript.notices.insert(0, notice_of(untold.lost))
+            run.transcript.notices.insert(0, notice_of(untold.lost, is_restored=untold.is_restored))
         result = await self._sandbox.collect(run)
         result.lost = list(untold.lost)
         result.state_lost |= untold.is_rolled_back
@@ -235,6 +247,8 @@ class LocalSession(BackendSession):
         await self._sandbox.kill_processes()
         self._kernels.forget_all()
         self._kernels.new_transcript()
+        if not self._untold.is_restored:  # What a cancelled cell has cost no longer matters.
+            self._untold = Untold()
 
     async def finish(self) -> list[str]:
         async with self._sandbox.lock:
