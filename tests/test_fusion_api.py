@@ -5,8 +5,9 @@ import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import jupyter_wire
 import pytest
-from support import serving
+from support import eventually, serving
 
 from kernelexec.errors import CapacityError
 from kernelexec.server.fusion.waiting_line import WaitingLine
@@ -165,3 +166,23 @@ def test_a_request_that_is_sent_again_has_its_old_place():
         return order
 
     assert asyncio.run(main()) == [b"first", b"second"]
+
+
+@pytest.mark.long
+def test_a_pool_that_others_have_filled_gives_504_in_time():
+    with serving("--concurrency", 1, token="t") as server, jupyter_wire.kernel(server.url, "t") as kernel:
+        kernel.send("execute_request", code="import time; print(); time.sleep(60)")
+        while kernel.receive()["msg_type"] != "stream":
+            pass
+        assert (
+            post(server, "/run_code", code="", language="python", run_timeout=0.1, compile_timeout=0).status_code == 504
+        )
+
+
+def test_a_client_that_goes_leaves_no_traceback(narrow_server):
+    body = {"code": "import time; time.sleep(4)", "language": "python"}
+    with pytest.raises(httpx.TimeoutException):
+        httpx.post(f"{narrow_server.url}/run_code", json=body, auth=("x", "t"), timeout=0.5)
+    assert eventually(lambda: "status=499" in narrow_server.log.read_text())
+    assert run(narrow_server, "")["status"] == "Success"
+    assert "Traceback" not in narrow_server.log.read_text()

@@ -28,7 +28,7 @@ _CALL_GRACE_SECONDS = 0.18
 _POSITION_SECONDS = 0.13  # Of the grace, this much may go on learning the running line.
 _START_POLL_SECONDS = 0.002
 _MOST_FAULTS, _LONGEST_FAULT = 10, 200
-_MOST_EXCUSED_BUDGETS, _MOST_EXCUSED_SECONDS, _SHORTEST_EXTENSION_SECONDS = 4, 1, 0.01
+_SHORTEST_EXTENSION_SECONDS = 0.01
 CpuWaits = Callable[[], Mapping[str, float]]
 
 
@@ -102,7 +102,7 @@ async def drive(
 ) -> Run:
     """Return once the cell has ended, or has been interrupted at its deadline or by `stop_request`."""
     run = Run(cell, transcript)
-    waits_before = cpu_waits() if cell.source.extras.excuses_waiting else None
+    waits_before = cpu_waits() if cell.source.extras.excused_seconds else None
     started = time.perf_counter()
     reply = kernel.execute(cell.code, cell.metadata)
     await _first_of(reply, stop_request, seconds=cell.budget_seconds)
@@ -128,8 +128,7 @@ async def _excused_budget(cell: Cell, waits_before: Mapping[str, float], cpu_wai
     """Longer by what one of the sandbox's threads has waited for a CPU. A sleep earns nothing."""
     waits = await in_thread(cpu_waits)
     longest = max((seconds - waits_before.get(thread, 0) for thread, seconds in waits.items()), default=0)
-    most = _MOST_EXCUSED_BUDGETS * cell.budget_seconds + _MOST_EXCUSED_SECONDS
-    return min(cell.budget_seconds + min(longest, most), cell.settings.max_timeout)
+    return min(cell.budget_seconds + min(longest, cell.source.extras.excused_seconds), cell.settings.max_timeout)
 
 
 async def _first_of(*futures: asyncio.Future[Any], seconds: float) -> None:

@@ -48,13 +48,13 @@ class RequestGuard:
         started = time.perf_counter()
         connection = HTTPConnection(scope)
         protocol = next(protocol for protocol in self._protocols if protocol.claims(connection))
-        status = CLIENT_GONE
+        status: int | None = None
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status
             if "status" in message:
                 message["headers"] = [*message.get("headers", ()), *_SAFE_HEADERS]
-            if status == CLIENT_GONE:
+            if status is None:
                 status = int(message.get("status") or _HANDSHAKE_STATUSES[message["type"]])
                 self._on_status(status)
             await send(message)
@@ -70,7 +70,7 @@ class RequestGuard:
                 app = protocol.failure(connection, error.status_code, error.detail) if is_http else _refuse_socket
             await app(scope, receive, send_with_headers)
         finally:
-            _log_request(scope, status, time.perf_counter() - started)
+            _log_request(scope, status or CLIENT_GONE, time.perf_counter() - started)
 
     async def _read_body(self, protocol: WireProtocol, connection: HTTPConnection, receive: Receive) -> Message:
         """As one message, if it is within the limits. A route would parse it before it could be refused."""

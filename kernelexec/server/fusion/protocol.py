@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
@@ -35,9 +34,6 @@ from kernelexec.server.wire_protocol import (
     unsupported,
 )
 
-# verl waits for a request's two timeouts and ten seconds more. A 504 must reach it before that.
-_PATIENCE_BESIDE_COMPILING = 8
-_JUPYTER_PATIENCE = 60
 _RETRY_SECONDS = 0.1
 _WIDTH_SECONDS = 10  # A cluster's pool grows and shrinks.
 
@@ -50,41 +46,50 @@ class _Grader:
         self._line = WaitingLine()
         self._width_is_due_at = 0.0
 
-    async def answer(self, request: Request, patience: float, run: Callable[[], Awaitable[Reply]]) -> Response:
+    async def answer(
+        self, request: Request, body: RunCode | RunJupyter, run: Callable[[], Awaitable[Reply]]
+    ) -> Response:
         try:
-            answer = await unless_client_goes(request.receive, self._in_turn(await request.body(), patience, run))
+            answer = await unless_client_goes(request.receive, self._in_turn(await request.body(), body, run))
         except CapacityError as error:
             raise HTTPException(HTTPStatus.GATEWAY_TIMEOUT, f"{error} Send the request again.") from None
         except KernelExecError as error:
             answer = running.reply("SandboxError", str(error))
         return json_response(answer) if answer else Response(status_code=CLIENT_GONE)
 
-    async def _in_turn(self, body: bytes, patience: float, run: Callable[[], Awaitable[Reply]]) -> Reply:
-        deadline = time.monotonic() + patience
-        if time.monotonic() > self._width_is_due_at:
-            self._width_is_due_at = time.monotonic() + _WIDTH_SECONDS
+    async def _in_turn(self, sent: bytes, body: RunCode | RunJupyter, run: Callable[[], Awaitable[Reply]]) -> Reply:
+        arrived = asyncio.get_running_loop().time()
+        if arrived > self._width_is_due_at:
+            self._width_is_due_at = arrived + _WIDTH_SECONDS
             self._line.width = cells_at_once((await self.service.box.offer()).settings.concurrency or 1)
-        async with self._line.turn(body, patience):
-            while True:
-                try:
-                    return await run()
-                except CapacityError:  # Other clients have filled the pool, or the memory.
-                    if time.monotonic() > deadline:
-                        raise
-                await asyncio.sleep(_RETRY_SECONDS)
+        async with self._line.turn(sent, body.slack):
+            try:
+                async with asyncio.timeout_at(body.longest_answer and arrived + body.longest_answer):
+                    return await _once_there_is_room(run, arrived + body.slack)
+            except TimeoutError:
+                raise CapacityError("The server was too busy to finish the program in time.") from None
+
+
+async def _once_there_is_room(run: Callable[[], Awaitable[Reply]], latest_start: float) -> Reply:
+    while True:
+        try:
+            return await run()
+        except CapacityError as error:  # Other clients have filled the pool, or the memory.
+            if isinstance(error, running.StoppedError) or asyncio.get_running_loop().time() > latest_start:
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _run_code(request: Request) -> Response:
     grader: _Grader = request.scope[STATE_KEY]
     body = parsed(RunCode, await request.body())
-    patience = body.compile_timeout + _PATIENCE_BESIDE_COMPILING
-    return await grader.answer(request, patience, lambda: running.run_code(grader.service, body))
+    return await grader.answer(request, body, lambda: running.run_code(grader.service, body))
 
 
 async def _run_jupyter(request: Request) -> Response:
     grader: _Grader = request.scope[STATE_KEY]
     body = parsed(RunJupyter, await request.body())
-    return await grader.answer(request, _JUPYTER_PATIENCE, lambda: running.run_jupyter(grader.service, body))
+    return await grader.answer(request, body, lambda: running.run_jupyter(grader.service, body))
 
 
 async def _ping(_: Request) -> Response:

@@ -21,8 +21,13 @@ Reply = dict[str, Any]
 _STREAM_CHARACTERS = 16_000_000
 _LEAST_MEMORY = 64 * MIB
 _SHORTEST_SECONDS = 0.001
+_MOST_EXCUSED_TIMEOUTS, _MOST_EXCUSED_SECONDS = 4, 1
 _TESTS_FILE = "/work/test_submitted.py"
 _RUN_TESTS = f"import sys, pytest; sys.exit(pytest.main([{_TESTS_FILE!r}, *sys.argv[1:]]))"
+
+
+class StoppedError(CapacityError):
+    """The program has run, and may itself be the cause. So it is for its client to try again."""
 
 
 def reply(status: str, message: str = "", **fields: Any) -> Reply:
@@ -54,12 +59,13 @@ class _Run:
             self._ceilings_in_force[Status.OUT_OF_MEMORY] = f"memory up to {ceiling // MIB} MB"
         return min(max(megabytes * MIB, _LEAST_MEMORY), ceiling)
 
-    def extras(self, seconds: float) -> Extras:
+    def extras(self, seconds: float, slack: float) -> Extras:
         ceiling = self._service.longest_cell_seconds
         if seconds > ceiling:
             self._ceilings_in_force[Status.TIMEOUT] = f"a timeout up to {ceiling:g} seconds"
         seconds = min(max(seconds, _SHORTEST_SECONDS), ceiling)
-        return Extras(seconds=seconds, excuses_waiting=True, attaches=False, table_cells=0)
+        excused = min(_MOST_EXCUSED_TIMEOUTS * seconds + _MOST_EXCUSED_SECONDS, slack)
+        return Extras(seconds=seconds, excused_seconds=excused, attaches=False, table_cells=0)
 
     def session(self) -> AsyncSession:
         return self._service.box.session(**self.options)
@@ -70,7 +76,7 @@ class _Run:
     def verdict(self, result: Result, *, has_failed: bool) -> tuple[str, str]:
         """The status and the message."""
         if "total_memory" in result.limits_reached:
-            raise CapacityError("The server ran short of memory, and stopped the program.")
+            raise StoppedError("The server ran short of memory (total_memory), and stopped the program.")
         if result.status in self._ceilings_in_force:
             ceiling = self._ceilings_in_force[result.status]
             return "SandboxError", f"The program was stopped sooner than was asked, as this server allows {ceiling}."
@@ -96,7 +102,7 @@ async def run_code(service: Service, body: RunCode) -> Reply:
         files.in_workspace[_TESTS_FILE] = code.encode()
         code, language = _RUN_TESTS, "python"
     run = _Run(service, language, body.memory_mb, files)
-    extras = run.extras(body.run_timeout)
+    extras = run.extras(body.run_timeout, body.slack)
     fetched = {}
     if files.need_session:
         source = replace(Source.checked(code, body.stdin, body.args, script=True), extras=extras)
@@ -125,7 +131,7 @@ async def run_jupyter(service: Service, body: RunJupyter) -> Reply:
         started = time.monotonic()
         for source in sources:
             seconds_left = body.total_timeout - (time.monotonic() - started)
-            extras = run.extras(min(body.cell_timeout or seconds_left, seconds_left))
+            extras = run.extras(min(body.cell_timeout or seconds_left, seconds_left), body.slack)
             result = await service.metrics.watch(run_in_session(session, replace(source, extras=extras), {}, None))
             cells.append(_cell_report(result))
             has_failed = result.status == Status.TIMEOUT or result.state_lost
