@@ -106,6 +106,9 @@ class Kernels:
             except ClosedError:
                 await self._service.session(record.session_id).close()
                 record.session_id = await self._open_session(record.language, {})
+            if self._by_id.get(record.id) is not kernel:
+                await self._service.session(record.session_id).close()
+                raise ClosedError("The kernel was deleted as it restarted.")
             record.execution_count = 0
             self._records.save(record)
             await kernel.announce("starting")
