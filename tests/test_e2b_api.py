@@ -3,6 +3,8 @@
 import contextlib
 import gzip
 import json
+import os
+import time
 
 import httpx
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from support import eventually, serving
 
 from kernelexec.errors import InputError
+from kernelexec.server.connections import PATIENCE_SECONDS
 from kernelexec.server.e2b import results, rpc
 
 
@@ -125,6 +128,7 @@ def test_an_upload_that_fails_leaves_the_old_file(shared):
         cut = gzip.compress(bytes(3_000_000))[:-20]
         assert "gzip" in http.post("/files?path=f", content=cut, headers={"Content-Encoding": "gzip"}).text
         assert http.get("/files?path=f").content == b"old"
+        assert ".upload" not in http.post("/filesystem.Filesystem/ListDir", json={"path": "."}).text
 
 
 def test_a_file_is_read_as_the_sandbox_sees_it(shared, tmp_path):
@@ -164,3 +168,25 @@ def test_frames_are_read_whole_or_refused(texts, cut):
 def test_any_text_stays_one_line(text):
     (only,) = results.line("stdout", text=text).decode().splitlines()
     assert json.loads(only)["text"] == text
+
+
+@pytest.mark.long
+def test_a_commands_output_waits_for_a_client_that_reads_late(shared):
+    start = rpc.frame({"process": {"cmd": "head", "args": ["-c", "3000000", "/dev/zero"]}})
+    with sandbox(shared) as (_, http), http.stream("POST", "/process.Process/Start", content=start) as response:
+        time.sleep(PATIENCE_SECONDS + 3)
+        body = response.read()
+    assert len(body) > 4_000_000 and body.endswith(rpc.last_frame())
+
+
+def test_snapshots_and_paused_sandboxes_share_their_quota(tmp_path):
+    with (
+        serving("--state-dir", tmp_path, "--max-parked-bytes", "3MB", token="key-a") as server,
+        sandbox(server) as (made, http),
+    ):
+        http.post("/files?path=f", content=os.urandom(2_000_000))
+        path, key = f"{server.url}/sandboxes/{made['sandboxID']}", {"X-API-Key": "key-a"}
+        assert [
+            httpx.post(f"{path}/{step}", headers=key).status_code for step in ("snapshots", "snapshots", "pause")
+        ] == [201, 507, 400]
+        assert http.get("/health").status_code == 204

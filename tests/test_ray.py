@@ -12,6 +12,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import httpx
 import psutil
 import pytest
 from loopback import isolated
@@ -127,6 +128,11 @@ def story():
             kernelexec.connect(server.url, token="t") as remote,
         ):
             assert node_of(remote.run("1")) == head
+            made = httpx.post(f"{server.url}/sandboxes", headers={"X-API-Key": "t"}, timeout=60).json()
+            into = {"E2b-Sandbox-Id": made["sandboxID"], "X-Access-Token": made["envdAccessToken"]}
+            httpx.post(f"{server.url}/files?path=f", content=b"on a node", headers=into, timeout=60)
+            cell = httpx.post(f"{server.url}/execute", json={"code": "[open('f').read()]"}, headers=into, timeout=60)
+            assert '"json":["on a node"]' in cell.text
     print("The story ended well.")
 
 

@@ -49,6 +49,8 @@ def _execute(order: dict[str, Any]) -> None:
             file.write(order["certificates"])
         os.rename(draft, CERTIFICATES)
     os.chdir(order["folder"])
+    if order["has_stdin"]:
+        _make_stdin_a_pipe()
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     variables = {**os.environ, "PWD": order["folder"], **order["env"]}
@@ -56,3 +58,17 @@ def _execute(order: dict[str, Any]) -> None:
         os.execvpe(order["words"][0], order["words"], variables)
     except OSError as error:
         raise OSError(error.errno, error.strerror, order["words"][0]) from None
+
+
+def _make_stdin_a_pipe() -> None:
+    """A socket cannot be opened as /dev/stdin. The copier must be no child that the program could wait for."""
+    read_end, write_end = os.pipe()
+    middle = os.fork()
+    if middle == 0:
+        try:
+            os.dup2(write_end, 1)
+            os.posix_spawn("/usr/bin/cat", ["cat"], {}, file_actions=[(os.POSIX_SPAWN_CLOSE, 2)])
+        finally:
+            os._exit(0)
+    os.waitpid(middle, 0)
+    os.dup2(read_end, 0)

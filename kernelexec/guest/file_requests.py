@@ -88,13 +88,25 @@ def _move(path: str, destination: str) -> Entry:
     try:
         os.rename(path, destination)
     except OSError as error:
-        if error.errno != errno.EXDEV or os.path.isdir(destination):
+        if error.errno != errno.EXDEV:
             raise
+        _check_removable(path)
+        if os.path.isdir(destination) and not os.path.islink(destination):
+            if not os.path.isdir(path):
+                raise OSError(errno.EISDIR, "a folder is in its place") from None
+            os.rmdir(destination)
         shutil.move(path, destination)  # Each top folder is a mount of its own.
     return _entry(destination)
 
 
+def _check_removable(path: str) -> None:
+    """Or a top folder would be emptied before that was found out."""
+    if os.path.lexists(path) and not os.access(os.path.dirname(path), os.W_OK):
+        raise OSError(errno.EPERM, "its folder cannot be changed")
+
+
 def _remove(path: str) -> None:
+    _check_removable(path)
     if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
     elif os.path.lexists(path):

@@ -11,9 +11,11 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kernelexec.common.sizes import KIB
-from kernelexec.server.streaming import HANG_UP_KEY
+from kernelexec.server.streaming import CONNECTION_KEY
 
 PATIENCE_SECONDS = 30.0
+_SLOW_READER_SECONDS = 24 * 3600
+_SLOW_READERS_GRACE_SECONDS = 15  # Once the server is stopping.
 _SLOWEST_BYTES_A_SECOND = 8 * KIB
 _log = logging.getLogger(__name__)
 
@@ -21,21 +23,49 @@ _log = logging.getLogger(__name__)
 class ImpatientProtocol(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
     _deadline = 0.0
+    _has_slow_reader = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then ends a connection whose data goes unread.
-            connection = transport.get_extra_info("socket")
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(PATIENCE_SECONDS * 1000))
+        self._drop_if_unread_for(PATIENCE_SECONDS)
         self._start_waiting()
+
+    def _drop_if_unread_for(self, seconds: float) -> None:
+        if hasattr(socket, "TCP_USER_TIMEOUT") and not self.transport.is_closing():
+            connection = self.transport.get_extra_info("socket")
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+
+    def hang_up(self) -> None:
+        self.transport.close()
+
+    def wait_for_slow_reader(self) -> None:
+        """For this one answer."""
+        self._has_slow_reader = True
+        self._drop_if_unread_for(_SLOW_READER_SECONDS)
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Linux soon gives up on what a closed socket has not sent."""
+        if self._has_slow_reader:
+            self.timeout_keep_alive_task = self.loop.call_later(_SLOW_READER_SECONDS, self.transport.close)
+        else:
+            super().timeout_keep_alive_handler()
+
+    def shutdown(self) -> None:
+        if self._has_slow_reader:
+            self.loop.call_later(_SLOW_READERS_GRACE_SECONDS, self.transport.abort)
+        super().shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        cast(dict[str, Any], self.scope)[HANG_UP_KEY] = self.transport.close
+        cast(dict[str, Any], self.scope)[CONNECTION_KEY] = self
+        if self._has_slow_reader:
+            self._has_slow_reader = False
+            self._drop_if_unread_for(PATIENCE_SECONDS)
         if self._timer is None:
             self._start_waiting()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -19,6 +20,7 @@ from kernelexec.server.bodies import holds_too_many_values
 
 _LONGEST_HEAD = 64 * MIB
 _PIECE_SIZE = MIB
+_TIDYING_SECONDS = 5
 
 
 class FileError(InputError):
@@ -53,9 +55,10 @@ class FileRequest:
         self._path = path  # For errors.
         self._number: int | None = None
         self._unread = bytearray()
+        self._is_sending = False
 
     async def start(self, request: Mapping[str, Any]) -> None:
-        if "\0" in self._path:
+        if "\0" in self._path + request.get("destination", ""):
             raise InputError("A path cannot hold a NUL character.")
         starting = forward(self._session, "start_command", order=Order(has_stdin=True, file_request=request))
         started = await seen_out(starting, undo=lambda late: drop_command(self._session, late.number))
@@ -63,6 +66,7 @@ class FileRequest:
 
     async def send(self, pieces: Iterable[bytes]) -> None:
         """One file's content."""
+        self._is_sending = True
         batch = bytearray()
         for piece in filter(None, pieces):
             batch += b"%d\n%b" % (len(piece), piece)
@@ -81,6 +85,7 @@ class FileRequest:
     async def value(self) -> Any:
         while b"\n" not in self._unread and self._number is not None and len(self._unread) < _LONGEST_HEAD:
             await self._read()
+        self._is_sending = False
         head, _, self._unread = self._unread.partition(b"\n")
         if await holds_too_many_values(bytes(head)):
             raise FileError(errno.E2BIG, self._path)
@@ -113,8 +118,16 @@ class FileRequest:
 
     async def aclose(self) -> None:
         if self._number is not None:
-            number, self._number = self._number, None
-            await seen_out(drop_command(self._session, number))
+            await seen_out(self._end(self._number))
+
+    async def _end(self, number: int) -> None:
+        if self._is_sending:  # It is let remove a file that is half written.
+            with contextlib.suppress(KernelExecError, TimeoutError):
+                async with asyncio.timeout(_TIDYING_SECONDS):
+                    await forward(self._session, "write_to_command", number=number, data=b"", is_last=True)
+                    await self.value()
+        self._number = None
+        await drop_command(self._session, number)
 
 
 def pieces_of(data: bytes) -> Iterable[bytes]:

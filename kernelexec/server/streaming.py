@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _QUEUED_EVENTS = 4
 _GATHER_SECONDS = 0.05
 _LONGEST_TEXT = 128 * 1024  # In JSON it stays below the 1 MiB that a WebSocket client takes by default.
-HANG_UP_KEY = "kernelexec.hang_up"  # In a request's scope, if its server can close the connection.
+CONNECTION_KEY = "kernelexec.connection"  # In a request's scope under `kernelexec serve`: its `ImpatientProtocol`.
 
 
 async def unless_client_goes(receive: Receive, work: Awaitable[_T]) -> _T | None:
@@ -133,8 +133,8 @@ class StreamedResponse(Response):
         try:
             await unless_client_goes(receive, self._send_all(send))
         except BreakOffError:
-            if HANG_UP_KEY in scope:
-                scope[HANG_UP_KEY]()
+            if CONNECTION_KEY in scope:
+                scope[CONNECTION_KEY].hang_up()
                 await _disconnection(receive)
         finally:
             self._on_end()

@@ -96,7 +96,7 @@ def test_a_figure_comes_once_with_its_chart(sandbox):
     assert [(bar.label, bar.value) for bar in chart_of("plt.bar(['a', 'b'], [1, 2])").elements] == [("a", 1), ("b", 2)]
     assert chart_of("plt.plot([datetime.date(2020, 1, day) for day in (1, 9)], [1, 2])").x_scale == "datetime"
     assert chart_of("plt.pie([1, 3], labels=['a', 'b'])").type == "pie"
-    boxes = chart_of("plt.boxplot([[1, 2, 3], [4, 5, 6], [7, 8, 9]], labels=list('abc'), patch_artist=True)")
+    boxes = chart_of("plt.boxplot([[1, 2, 3], [3, 5, 7], [5, 8, 11]], labels=list('abc'), patch_artist=True)")
     assert [(box.label, box.median) for box in boxes.elements] == [("a", 2), ("b", 5), ("c", 8)]
     both = chart_of("_, (a, b) = plt.subplots(2); a.plot([1, 2]); b.scatter([1], [2])")
     assert [chart.type for chart in both.elements] == ["line", "scatter"]
@@ -179,7 +179,7 @@ def check_commands(sandbox):
     assert (failure.value.exit_code, failure.value.stderr) == (3, "no\n")
     with pytest.raises(e2b.InvalidArgumentException, match="nowhere"):
         sandbox.commands.run("true", cwd="/nowhere")
-    counting = sandbox.commands.run("wc -c", background=True, stdin=True)
+    counting = sandbox.commands.run("wc -c </dev/stdin", background=True, stdin=True)
     counting.send_stdin("x" * 1_000_000)
     counting.close_stdin()
     assert counting.wait().stdout == "1000000\n"
@@ -193,7 +193,8 @@ def check_commands(sandbox):
     with pytest.raises(e2b.TimeoutException):
         sandbox.commands.run("sleep 61", timeout=1)
     assert eventually(lambda: sandbox.commands.run("pgrep -c sleep || true").stdout == "0\n")
-    sandbox.commands.run("(sleep 1; echo late; touch /tmp/survived) &")
+    assert sandbox.commands.run("exec > >(sleep 1; cat); echo late").stdout == "late\n"
+    sandbox.commands.run("(sleep 1; touch /tmp/survived) >/dev/null 2>&1 &")
     assert eventually(lambda: sandbox.files.exists("/tmp/survived"))
 
 
@@ -308,3 +309,33 @@ def test_the_async_sdk_streams():
             return len(moments), [result.stdout for result in done]
 
     assert asyncio.run(main()) == (2, [f"{n}\n" for n in range(20)])
+
+
+def test_many_files_can_be_written_at_once():
+    async def main():
+        async with await AsyncSandbox.create() as sandbox:
+            await asyncio.gather(*(sandbox.files.write(f"many/{n}", "x") for n in range(200)))
+            return len(await sandbox.files.list("many"))
+
+    assert asyncio.run(main()) == 200
+
+
+def test_a_command_whose_output_is_not_read_can_be_killed(sandbox):
+    flood = sandbox.commands.run("yes", background=True)
+    time.sleep(1)
+    assert (flood.kill(), sandbox.commands.list()) == (True, [])
+
+
+def test_what_a_cancelled_cell_has_cost_is_told_with_the_next(sandbox):
+    sandbox.run_code("x = 1")
+    with pytest.raises(e2b.TimeoutException):
+        sandbox.run_code("sum(range(10**11))", timeout=1)
+    sandbox.pause()
+    assert "every variable" in "".join(sandbox.connect().run_code("1").logs.stderr)
+
+
+def test_a_top_folder_is_not_emptied_by_a_removal_that_fails(sandbox):
+    sandbox.files.write("/tmp/kept", "x")
+    with pytest.raises(e2b.SandboxException, match="not permitted"):
+        sandbox.files.remove("/tmp")
+    assert sandbox.files.exists("/tmp/kept")

@@ -30,6 +30,7 @@ from kernelexec.snapshots.file import Writer, failing_as
 _log = logging.getLogger(__name__)
 _HANDOVER_MARGIN_SECONDS = 60  # On top of the longest cell that the other process could be running.
 _INTERRUPT_POLL_SECONDS = 0.05
+_ABOUT_A_COMMAND = ("read_command", "write_to_command", "signal_command", "drop_command")
 
 
 class KeptSession(RecordedSession):
@@ -268,8 +269,8 @@ class KeptSession(RecordedSession):
     async def forward(self, method: str, **arguments: Any) -> Any:
         if method == "interrupt" and not self._ending:  # It must neither wait for the lock nor wake the session.
             return await self._interrupt()
-        if method == "drop_command" and self._live is None:  # It went with its sandbox.
-            return None
+        if method in _ABOUT_A_COMMAND and self._live is None:  # To wake it would not bring that back.
+            raise ClosedError("The command ended as its session was parked or closed.")
         return await super().forward(method, **arguments)
 
     async def _interrupt(self) -> None:

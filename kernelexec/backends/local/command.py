@@ -24,24 +24,23 @@ _START_SECONDS = 30
 _LONGEST_ANSWER = 64 * KIB
 _MOST_READ = MIB
 _POLL_SECONDS = 1.0
-# A child that is left running keeps the streams open. So after an exit, silence for this long ends them.
-_ORPHANED_STREAM_SECONDS = 0.5
-_DISCARDING_PAUSE_SECONDS = 0.01
+_AFTER_KILL_SECONDS = 0.3  # Of silence. A child outside its process group may keep the streams open for ever.
 
 
 class Command:
     def __init__(self, ends: KernelEnds) -> None:
         assert isinstance(ends.process, SupervisedProcess)
-        self.process = ends.process
+        self._process = ends.process
         self._ends = ends
         self._stdin, self._orders = ends.shell, ends.iopub
         self._open_streams: set[_Stream] = {ends.stdout, ends.stderr}
         self._loop = asyncio.get_running_loop()
         self._exit_code: int | None = None
+        self._was_killed = False
         self._news = asyncio.Event()
         self._writing = asyncio.Lock()
         self._sending: asyncio.Task[None] | None = None
-        self.process.watch(self._on_exit, lambda: self._on_exit(KILLED))
+        self._process.watch(self._on_exit, lambda: self._on_exit(KILLED))
 
     def _on_exit(self, code: int) -> None:
         if self._exit_code is None:
@@ -68,12 +67,18 @@ class Command:
             raise InputError(f"The command did not start: {reasons[0]}")
         return pid
 
+    def signal(self, *, may_tidy_up: bool) -> None:
+        self._was_killed |= not may_tidy_up
+        self._news.set()
+        self._process.signal_group(may_tidy_up=may_tidy_up)
+
     async def read(self) -> CommandOutput:
-        has_ended = self._exit_code is not None
-        if self._open_streams or not has_ended:
-            await self._wait(_ORPHANED_STREAM_SECONDS if has_ended else _POLL_SECONDS)
+        """As for a shell's `$(...)`, it has ended once it has exited and its children have closed its streams."""
+        is_dead = self._was_killed and self._exit_code is not None
+        if self._open_streams or self._exit_code is None:
+            await self._wait(_AFTER_KILL_SECONDS if is_dead else _POLL_SECONDS)
         stdout, stderr = self._take(self._ends.stdout), self._take(self._ends.stderr)
-        is_over = not self._open_streams or (has_ended and not stdout and not stderr)
+        is_over = not self._open_streams or (is_dead and not stdout and not stderr)
         return CommandOutput(stdout, stderr, self._exit_code if is_over else None)
 
     async def _wait(self, seconds: float) -> None:
@@ -116,14 +121,6 @@ class Command:
         await self._loop.sock_sendall(self._stdin, data)
         if is_last:
             self._stdin.shutdown(socket.SHUT_WR)
-
-    async def discard_the_rest(self) -> None:
-        """What it has left running would be killed by a write to a closed pipe."""
-        while self._open_streams:
-            await self._wait(_POLL_SECONDS)
-            for stream in list(self._open_streams):
-                self._take(stream)
-            await asyncio.sleep(_DISCARDING_PAUSE_SECONDS)
 
     def close(self) -> None:
         self._stop_watching()

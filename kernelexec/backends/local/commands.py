@@ -9,51 +9,46 @@ import secrets
 from kernelexec.backends.commands import CommandOutput, Order, Started
 from kernelexec.backends.local.claimed import ClaimedSandbox
 from kernelexec.backends.local.command import Command
-from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.errors import CapacityError, InputError
 from kernelexec.sandbox.protocol import KILLED
 
-_MOST_COMMANDS = 128  # Each takes five of the host's descriptors.
+_MOST_PROGRAMS = 128  # Each takes five of the host's descriptors.
+_FILE_REQUESTS_AT_ONCE = 16  # Further ones wait.
 
 
 class Commands:
     def __init__(self, sandbox: ClaimedSandbox) -> None:
         self._sandbox = sandbox
         self._running: dict[int, tuple[Command, contextlib.ExitStack]] = {}
-        self._count = 0  # With those that are starting, and those that have left a child behind.
-        self._ended = BackgroundTasks()
-        sandbox.on_close.callback(self._close)
+        self._program_slots = asyncio.Semaphore(_MOST_PROGRAMS)
+        self._file_slots = asyncio.Semaphore(_FILE_REQUESTS_AT_ONCE)
+        sandbox.on_close.callback(self._drop_all)
 
     async def start(self, order: Order) -> Started:
-        if self._count >= _MOST_COMMANDS:
-            raise CapacityError(f"The sandbox has {_MOST_COMMANDS} commands running, which is the most. End one.")
+        if not order.file_request and self._program_slots.locked():
+            raise CapacityError(f"The sandbox has {_MOST_PROGRAMS} commands running, which is the most. End one.")
+        slots = self._file_slots if order.file_request else self._program_slots
         setup = self._sandbox.services.kernel_setup
         fields = vars(order) | {"env": setup["variables"] | dict(order.env), "certificates": setup["certificates"]}
         with contextlib.ExitStack() as cleanup:
-            self._count += 1
-            cleanup.callback(self._count_one_less)
+            await slots.acquire()
+            cleanup.callback(slots.release)
             cleanup.enter_context(self._sandbox.growing())
             command = Command(await self._sandbox.start_command())
             cleanup.callback(command.close)
             number = secrets.randbits(62)  # So that none from before a parking is taken for it.
             started = Started(number, await command.begin(fields))
             self._sandbox.check_open()
-            self._running[started.number] = (command, cleanup.pop_all())
+            self._running[number] = (command, cleanup.pop_all())
         return started
-
-    def _count_one_less(self) -> None:
-        self._count -= 1
 
     async def read(self, number: int) -> CommandOutput:
         if number not in self._running:
             return CommandOutput(exit_code=KILLED)
-        command, cleanup = self._running[number]
-        output = await command.read()
+        output = await self._running[number][0].read()
         self._sandbox.check_open()
-        if output.exit_code is not None and number in self._running:
-            del self._running[number]
-            discarding: asyncio.Task[None] = self._ended.start(command.discard_the_rest())
-            discarding.add_done_callback(lambda _: cleanup.close())
+        if output.exit_code is not None:
+            self._forget(number)
         return output
 
     async def write(self, number: int, data: bytes, *, is_last: bool) -> None:
@@ -63,14 +58,16 @@ class Commands:
 
     def signal(self, number: int, *, may_tidy_up: bool) -> None:
         if number in self._running:
-            self._running[number][0].process.signal_group(may_tidy_up=may_tidy_up)
+            self._running[number][0].signal(may_tidy_up=may_tidy_up)
 
     def drop(self, number: int) -> None:
         self.signal(number, may_tidy_up=False)
+        self._forget(number)
+
+    def _forget(self, number: int) -> None:
         if number in self._running:
             self._running.pop(number)[1].close()
 
-    def _close(self) -> None:
-        self._ended.cancel()
+    def _drop_all(self) -> None:
         for number in list(self._running):
             self.drop(number)

@@ -84,7 +84,8 @@ def _described(entries: Any) -> list[dict[str, Any]]:
 
 def absolute(path: str) -> str:
     in_home = path[2:] if path == "~" or path.startswith("~/") else path
-    return posixpath.normpath(posixpath.join(HOME, in_home))
+    joined = posixpath.join(HOME, in_home)
+    return joined if ".." in joined.split("/") else posixpath.normpath(joined)  # Before "..", there may be a link.
 
 
 def _path_in_query(request: Request) -> str:

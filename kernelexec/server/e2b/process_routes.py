@@ -24,7 +24,7 @@ from kernelexec.server.e2b.file_routes import absolute
 from kernelexec.server.e2b.models import HOME
 from kernelexec.server.e2b.processes import DeadlineError, Follower, Process
 from kernelexec.server.e2b.sandbox import sandbox_of
-from kernelexec.server.streaming import StreamedResponse
+from kernelexec.server.streaming import CONNECTION_KEY, StreamedResponse
 from kernelexec.server.wire_protocol import parsed, unsupported
 
 _KEEP_ALIVE_SECONDS, _KILL_SECONDS = 30, 2
@@ -98,14 +98,16 @@ async def _start(request: Request) -> Response:
     config = body.process
     order = Order([config.cmd, *config.args], absolute(config.cwd or HOME), config.envs, has_stdin=body.stdin)
     described = {"config": config.model_dump(exclude_none=True), "tag": body.tag}
-    return _following(await sandbox_of(request).processes.start(order, described, _deadline_seconds(request)))
+    return _following(request, await sandbox_of(request).processes.start(order, described, _deadline_seconds(request)))
 
 
 async def _connect(request: Request) -> Response:
-    return _following(_find(request, parsed(_AboutProcess, await _first_message(request)).process))
+    return _following(request, _find(request, parsed(_AboutProcess, await _first_message(request)).process))
 
 
-def _following(process: Process) -> Response:
+def _following(request: Request, process: Process) -> Response:
+    if CONNECTION_KEY in request.scope:  # The blocking SDK reads nothing of a background command until `wait`.
+        request.scope[CONNECTION_KEY].wait_for_slow_reader()
     follower = process.follow()
     return StreamedResponse(_frames(process, follower), rpc.STREAM_TYPE, lambda: process.unfollow(follower))
 

@@ -71,6 +71,8 @@ class Process:
         self._session = session
         self._number = started.number
         self.has_ended = asyncio.Event()
+        self._was_killed = False
+        self._bytes_since_kill = 0
         self._followers: list[Follower] = []
         self._missed = Follower()  # The latest of what came while nobody followed, for whoever does next.
 
@@ -92,10 +94,14 @@ class Process:
     async def pass_on_output(self) -> bool:
         """What there is, at the pace of the slowest client. Return whether it has ended."""
         for follower in list(self._followers):
-            await follower.has_room.wait()
+            if not self._was_killed:
+                await follower.has_room.wait()
         output: CommandOutput = await forward(self._session, "read_command", number=self._number)
         if output != CommandOutput():
             self.tell(output)
+        self._bytes_since_kill += _size_of(output) if self._was_killed else 0
+        if self._bytes_since_kill > _MOST_UNREAD_BYTES:
+            raise SandboxError("The command was killed, but a process that it started goes on writing.")
         return output.exit_code is not None
 
     async def write(self, data: bytes, *, is_last: bool = False) -> None:
@@ -103,6 +109,10 @@ class Process:
 
     async def signal(self, *, may_tidy_up: bool) -> None:
         await forward(self._session, "signal_command", number=self._number, may_tidy_up=may_tidy_up)
+        if not may_tidy_up:  # Little more can come, so no client is waited for.
+            self._was_killed = True
+            for follower in self._followers:
+                follower.has_room.set()
 
     async def wait_for_end(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

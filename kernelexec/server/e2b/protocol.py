@@ -17,12 +17,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.server.bodies import json_response
 from kernelexec.server.e2b import cell_routes, control_routes, file_routes, process_routes, rpc
 from kernelexec.server.e2b.sandbox import SANDBOX_KEY, Sandbox, not_found, sandbox_of
-from kernelexec.server.e2b.sandboxes import Sandboxes
+from kernelexec.server.e2b.sandboxes import Sandboxes, sandboxes_of
 from kernelexec.server.sandbox_files import FileError
 from kernelexec.server.service import Service
 from kernelexec.server.wire_protocol import ANY_METHOD, STATE_KEY, Tokens, WireProtocol, unsupported
@@ -42,7 +43,7 @@ _UNSUPPORTED = {"Watch": "watching folders", "/Update": "terminals", "templates"
 
 
 async def _health(request: Request) -> Response:
-    await sandbox_of(request).session
+    await sandboxes_of(request).wake(sandbox_of(request))
     return Response(status_code=HTTPStatus.NO_CONTENT)
 
 
@@ -93,7 +94,8 @@ class E2bProtocol(WireProtocol):
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._sandboxes = {service: Sandboxes(service) for service in tokens.services}
-        self.app = self._app_of(
+        self.app = self._route
+        self._routes = self._app_of(
             [
                 *cell_routes.ROUTES,
                 *process_routes.ROUTES,
@@ -106,7 +108,7 @@ class E2bProtocol(WireProtocol):
 
     async def start(self) -> None:
         for sandboxes in self._sandboxes.values():
-            sandboxes.start()
+            await sandboxes.start()
 
     async def stop(self) -> None:
         for sandboxes in self._sandboxes.values():
@@ -126,8 +128,10 @@ class E2bProtocol(WireProtocol):
         sandbox = self._sandbox_for(connection)
         if not _may_use(connection, sandbox):
             raise HTTPException(HTTPStatus.UNAUTHORIZED, "The sandbox's access token is missing or wrong.")
-        if not sandbox.is_running:
-            self._resume_on_use(connection, sandbox)
+        resumes = sandbox.record.resumes_on_use and connection.scope["path"] != "/health"
+        if not (sandbox.is_running or resumes):
+            raise HTTPException(HTTPStatus.BAD_GATEWAY, not_found(sandbox.record.id))
+        connection.scope[STATE_KEY] = self._sandboxes[sandbox.service]
         connection.scope[SANDBOX_KEY] = sandbox
         return sandbox.service
 
@@ -152,11 +156,13 @@ class E2bProtocol(WireProtocol):
                     return sandbox
         raise HTTPException(HTTPStatus.UNAUTHORIZED, "It names no sandbox, or its signature is wrong or has expired.")
 
-    def _resume_on_use(self, connection: HTTPConnection, sandbox: Sandbox) -> None:
-        is_check = connection.scope["path"] == "/health"
-        if is_check or not sandbox.record.resumes_on_use or sandbox.changing.locked():
-            raise HTTPException(HTTPStatus.BAD_GATEWAY, not_found(sandbox.record.id))
-        self._sandboxes[sandbox.service].mark_running(sandbox, sandbox.record.lifetime)
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sandbox: Sandbox | None = scope.get(SANDBOX_KEY)
+        if sandbox and sandbox.record.resumes_on_use:
+            async with sandbox.changing:  # A pause that is under way is let finish.
+                if not sandbox.is_running:
+                    self._sandboxes[sandbox.service].mark_running(sandbox, sandbox.record.lifetime)
+        await self._routes(scope, receive, send)
 
     def _failure_for(self, connection: HTTPConnection, error: KernelExecError) -> Response:
         if isinstance(error, FileError):

@@ -30,7 +30,7 @@ _MOST_CONTEXTS = 64
 
 def not_found(sandbox_id: str) -> str:
     """The SDKs look for these words."""
-    return f"The sandbox {sandbox_id:.100} was not found. It has been killed or paused, or has reached its timeout."
+    return f"The sandbox {sandbox_id:.100} was not found. It has reached its timeout, or was asked to pause or end."
 
 
 def timestamp(seconds: float) -> str:

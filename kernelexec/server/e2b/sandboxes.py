@@ -28,7 +28,6 @@ from kernelexec.server.wire_protocol import STATE_KEY, unsupported
 
 _log = logging.getLogger(__name__)
 _TEMPLATES = ("base", "code-interpreter-v1")
-_PAUSE_RETRY_SECONDS = 60
 
 
 class Sandboxes:
@@ -39,9 +38,14 @@ class Sandboxes:
         self._by_id: dict[str, Sandbox] = {}
         self._tasks = BackgroundTasks()
 
-    def start(self) -> None:
-        for record in self._records:
-            self._add(record)
+    async def start(self) -> None:
+        records = list(self._records)
+        sessions = set(await self.service.box.sessions()) if records else set()
+        for record in records:
+            if record.id in sessions:
+                self._add(record)
+            else:  # It has expired, or had never been parked when its server was killed.
+                self._records.remove(record.id)
         self._tasks.start(self._do_chores())
 
     async def stop(self) -> None:
@@ -144,18 +148,25 @@ class Sandboxes:
     async def _pause_at_end(self, sandbox: Sandbox) -> None:
         try:
             await self.pause(sandbox, keeps_memory=sandbox.record.pause_keeps_memory)
+        except HTTPException:  # A client has just paused it.
+            return
         except ClosedError:
             await self.kill(sandbox)
-        except (KernelExecError, HTTPException) as error:
-            _log.warning("Session %s could not be paused (%s)", id_of_secret(sandbox.record.id), error_name(error))
-            self.set_end(sandbox, _PAUSE_RETRY_SECONDS)
+        except KernelExecError as error:  # It stays awake, and is parked later like any idle session.
+            _log.warning("Session %s could not be parked (%s)", id_of_secret(sandbox.record.id), error_name(error))
+            sandbox.record.paused_at = time.time()
+            self._keep_paused(sandbox)
+
+    def _keep_paused(self, sandbox: Sandbox) -> None:
+        keep_for, wanted = self.service.operator_settings.keep_for, sandbox.record.paused_retention
+        self.set_end(sandbox, keep_for if wanted is None else min(wanted, keep_for))
 
     def _check_can_pause(self) -> None:
         if self.service.state_dir is None:
             raise unsupported("pausing on a server that has no state_dir")
 
     async def pause(self, sandbox: Sandbox, *, keeps_memory: bool) -> None:
-        """A running cell is interrupted, and commands are killed."""
+        """A running cell is interrupted, and commands are killed, even if it then fails."""
         self._check_can_pause()
         record = sandbox.record
         async with sandbox.changing:
@@ -170,23 +181,25 @@ class Sandboxes:
             except BaseException:
                 record.paused_at = None
                 raise
-            keep_for = self.service.operator_settings.keep_for
-            self.set_end(
-                sandbox, keep_for if record.paused_retention is None else min(record.paused_retention, keep_for)
-            )
+            self._keep_paused(sandbox)
 
     async def resume(self, sandbox: Sandbox, lifetime: int | None) -> None:
         """One that is running only has its end put off."""
         record = sandbox.record
         lifetime = DEFAULT_LIFETIME if lifetime is None else lifetime
         async with sandbox.changing:
-            try:
-                await use_recorded(sandbox.session, _wake)
-            except ClosedError:
-                await self.kill(sandbox)
-                raise HTTPException(HTTPStatus.NOT_FOUND, not_found(record.id)) from None
+            await self.wake(sandbox)
             if not sandbox.is_running or record.ends_at < time.time() + lifetime:
                 self.mark_running(sandbox, lifetime)
+
+    async def wake(self, sandbox: Sandbox) -> None:
+        """One whose session has gone is forgotten."""
+        try:
+            await use_recorded(sandbox.session, _wake)
+        except ClosedError:
+            if not self.service.keeper.is_closed:
+                await self.kill(sandbox)
+            raise
 
     def mark_running(self, sandbox: Sandbox, lifetime: int) -> None:
         """Its session wakes on its next use."""

@@ -33,6 +33,15 @@ class Snapshots:
         self._by_id = {record.id: record for record in self._records}
         self._variables: dict[str, Mapping[str, str]] = {}  # Of each one's sandbox. They are never stored.
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._share_quota()
+
+    def _size(self) -> int:
+        return sum(record.size for record in self._by_id.values())
+
+    def _share_quota(self) -> None:
+        keeper = self._service.keeper
+        if keeper.store:
+            keeper.store.quota = max(0, keeper.settings.max_parked_bytes - self._size())
 
     def _path(self, snapshot_id: str) -> Path:
         folder = self._service.folder_for("e2b-snapshots")
@@ -52,7 +61,7 @@ class Snapshots:
 
     def _check_room_for(self, size: int) -> None:
         keeper = self._service.keeper
-        used = sum(record.size for record in self._by_id.values()) + (keeper.store.used if keeper.store else 0)
+        used = self._size() + (keeper.store.used if keeper.store else 0)
         quota = keeper.settings.max_parked_bytes
         if used + size > quota:
             message = f"Snapshots and paused sandboxes may take {size_text(quota)} (max_parked_bytes). Delete some."
@@ -87,6 +96,7 @@ class Snapshots:
             used_at=time.time(),
         )
         self._records.save(self._by_id[snapshot_id])
+        self._share_quota()
         return self._by_id[snapshot_id]
 
     async def resume(self, id_or_name: str, asked: dict[str, Any]) -> tuple[AsyncSession, dict[str, Context]]:
@@ -111,6 +121,7 @@ class Snapshots:
         self._variables.pop(record.id, None)
         self._path(record.id).unlink(missing_ok=True)
         self._records.remove(record.id)
+        self._share_quota()
 
     def sweep(self) -> None:
         for record in self.all():
