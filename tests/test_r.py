@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 
 import pytest
 from PIL import Image
@@ -119,6 +120,13 @@ def test_a_wide_tibble_shows_every_column(box):
 def test_no_trace_of_python_shows(box):
     code = "cat(commandArgs(), search(), loadedNamespaces(), grep('RPY|R_SESSION', names(Sys.getenv()), value = TRUE))"
     assert "py" not in box.run(code, language="r").output.lower()
+
+
+def test_a_cell_has_as_much_room_before_a_collection_as_a_script(box):
+    room = "heap <- gc()['Vcells', ]; cat((heap[['gc trigger']] - heap[['used']]) * 8 / 2^20)"
+    box.warm(room, language="r")
+    in_a_script = box.run(f"Rscript -e {shlex.quote(room)}", language="bash").stdout
+    assert float(box.run(room, language="r").stdout) >= float(in_a_script) > 50
 
 
 def test_a_failed_cell_leaves_no_sink_or_device_to_swallow_the_next(box):

@@ -14,6 +14,9 @@ from unittest import mock
 _R_HOME = "/usr/lib/R"
 # A workdir's .Rprofile would run in a spare, and only on the runtimes that do not fork.
 _COMMAND_LINE = (b"R", b"--no-echo", b"--no-restore", b"--no-save", b"--no-init-file")
+# R's own 64 MB, and 20 for what a template holds. With less room than a script has, a cell soon collects all the
+# garbage, which copies every page of the template's heap.
+_VECTOR_HEAP = b"--min-vsize=84M"
 _SIGACTION_BYTES = 256  # More than the structure takes.
 
 
@@ -32,7 +35,7 @@ class EmbeddedR:
         self._libc = ctypes.CDLL(None)
 
         # Started here instead of by rpy2, R keeps its own signal handlers and its check on the C stack.
-        words = [self._ffi.new("char[]", word) for word in _COMMAND_LINE]
+        words = [self._ffi.new("char[]", word) for word in (*_COMMAND_LINE, _VECTOR_HEAP)]
         self._api.Rf_initialize_R(len(words), words)
         self._api.R_Interactive = False
         self._api.setup_Rmainloop()
