@@ -64,10 +64,10 @@ class Sandboxes:
         return list(self._by_id.values())
 
     def get(self, sandbox_id: str) -> Sandbox | None:
-        record = (
-            None if sandbox_id in self._by_id else self._records.load(sandbox_id)
-        )  # Another server may have made it.
-        return self._add(record) if record else self._by_id.get(sandbox_id)
+        if sandbox_id in self._by_id:
+            return self._by_id[sandbox_id]
+        record = self._records.load(sandbox_id)  # Another server may have made it.
+        return self._add(record) if record else None
 
     def find(self, sandbox_id: str) -> Sandbox:
         sandbox = self.get(sandbox_id)
