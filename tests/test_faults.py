@@ -45,6 +45,31 @@ def own_mounts():
     return [line for line in lines if not any(word in line for word in ("/engines.", "docker", "containers", "netns"))]
 
 
+@pytest.mark.alone
+def test_a_container_that_is_made_after_its_host_has_gone_is_removed(tmp_path):
+    if not engine_is_there("docker"):
+        pytest.skip("no docker engine answers here; .ci/run starts one")
+    from kernelexec.sandbox.containers.engine import OWNER_LABEL, Engine, find_engine
+
+    engine, owner = find_engine("docker"), os.urandom(8).hex()
+    with kernelexec.Interpreter(runtime="docker", spares=0) as contained:
+        contained.run("")
+    image = engine.api.images("localhost/kernelexec", quiet=True)[0]
+
+    def make_one():
+        engine.api.create_container(image, ["true"], labels={OWNER_LABEL: owner})
+
+    def left():
+        return engine.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"})
+
+    make_one()
+    (tmp_path / "0").mkdir()
+    with subprocess.Popen([sys.executable, "-m", Engine.__module__, engine.address, owner, tmp_path]):
+        assert eventually(lambda: not left(), 30)
+        make_one()
+    assert not left()
+
+
 @pytest.mark.parametrize("runtime", ["bubblewrap", pytest.param("docker", marks=pytest.mark.alone)])
 @pytest.mark.parametrize("delay", [0.01, 0.03, 0.06, 0.15, 0.3, 0.5, None])
 def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):

@@ -28,6 +28,7 @@ from kernelexec.images.store import Image
 from kernelexec.sandbox.limits.hierarchy import own_path, places_of
 
 OWNER_LABEL = "kernelexec.owner"
+_LATE_SWEEPS = 3
 GVISOR = "runsc"
 GVISOR_ADVICE = "Register it with `sudo runsc install -- --host-uds=create --network=none`, and restart Docker."
 ENGINE_ERRORS = (DockerException, OSError)  # Those of requests are OSErrors.
@@ -227,9 +228,18 @@ class Engine:
         return True
 
 
-def _sweep(address: str, owner: str) -> None:
+def _sweep(address: str, owner: str, socket_folders: str) -> None:
     """For the janitor: a container that never started does not remove itself."""
     api = docker.APIClient(address, version="auto")
+    _remove_all_of(owner, api)
+    # A container has a folder while it starts. The engine goes on making it, and lists it only afterwards.
+    if any(Path(socket_folders).glob("[0-9]*")):
+        for _ in range(_LATE_SWEEPS):
+            time.sleep(1)
+            _remove_all_of(owner, api)
+
+
+def _remove_all_of(owner: str, api: docker.APIClient) -> None:
     for container in api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"}):
         with ignoring(ENGINE_ERRORS, _log, "removing a container, which may be removing itself"):
             api.remove_container(container["Id"], force=True)

@@ -57,7 +57,7 @@ class ContainerRuntime:
             raise SandboxError(f"Cannot import the image into {engine.name}: {error}") from None
         self._owner = secrets.token_hex(8)
         self._socket_folders = _folder_for_sockets(settings.cache_dir) / f"kernelexec-{self._owner}"
-        sweep = [sys.executable, "-P", "-m", Engine.__module__, engine.address, self._owner]
+        sweep = [sys.executable, "-P", "-m", Engine.__module__, engine.address, self._owner, str(self._socket_folders)]
         self._janitor = Janitor([self._socket_folders], sweep)
         self._socket_folders.mkdir(0o700)
         self._accounts = self._write_accounts() if self._workdir else {}
