@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.api.keeping.local import LocalKeeper
 from kernelexec.api.session import AsyncSession
+from kernelexec.common.languages import LANGUAGES, Language, find_language
 from kernelexec.config.settings import SCOPES
 from kernelexec.execution.toolbox import Tools
 from kernelexec.server import models
@@ -65,6 +66,14 @@ class Service:
     def options_within_ceilings(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords for a call or session of another protocol."""
         return self.changes_within_ceilings(asked) | self.own_options
+
+    def served_language(self, name: str) -> Language | None:
+        language = find_language(name)
+        return language if language and language.name in self.languages else None
+
+    @property
+    def language_titles(self) -> str:
+        return ", ".join(LANGUAGES[name].title for name in self.languages)
 
     @property
     def keeper(self) -> LocalKeeper:

@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
 from kernelexec.api.session import AsyncSession
-from kernelexec.common.languages import LANGUAGES, find_language
 from kernelexec.common.sizes import MIB
 from kernelexec.errors import CapacityError, ClosedError, InputError
 from kernelexec.server.e2b.models import HOME, Context, SandboxRecord
@@ -72,9 +71,9 @@ class Sandbox:
         self.processes.stop(ClosedError(not_found(self.record.id)))
 
     def language_named(self, name: str | None) -> str:
-        language = find_language(name or "python")
-        if language is None or language.name not in self.service.languages:
-            titles = ", ".join(LANGUAGES[known].title for known in self.service.languages)
+        language = self.service.served_language(name or "python")
+        if language is None:
+            titles = self.service.language_titles
             raise InputError(f"kernelexec does not support the language {name!r:.50}. It runs {titles}.")
         return language.name
 

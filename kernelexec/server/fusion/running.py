@@ -8,7 +8,6 @@ from typing import Any
 
 from kernelexec.api.interpreter import run_with_extras
 from kernelexec.api.session import AsyncSession, run_in_session
-from kernelexec.common.languages import LANGUAGES, find_language
 from kernelexec.common.sizes import MIB
 from kernelexec.errors import CapacityError, InputError
 from kernelexec.execution.source import Extras, Source
@@ -36,9 +35,9 @@ def reply(status: str, message: str = "", **fields: Any) -> Reply:
 
 class _Run:
     def __init__(self, service: Service, language: str, memory_mb: int | None, files: Files) -> None:
-        known = find_language(language)
-        if known is None or known.name not in service.languages:
-            titles = ", ".join(LANGUAGES[name].title for name in service.languages)
+        known = service.served_language(language)
+        if known is None:
+            titles = service.language_titles
             raise InputError(f"kernelexec does not support the language {language!r:.50}. It runs {titles} and pytest.")
         self.files = files
         self._service = service

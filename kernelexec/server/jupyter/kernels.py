@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from kernelexec.common.languages import LANGUAGES, find_language
+from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.tasks import seen_out
 from kernelexec.errors import ClosedError
 from kernelexec.server.jupyter.kernel import Kernel
@@ -49,8 +49,8 @@ class Kernels:
         return specs
 
     async def start(self, name: str | None, env: dict[str, str]) -> Kernel:
-        language = find_language(name or self.default_name)
-        if language is None or language.name not in self._service.languages:
+        language = self._service.served_language(name or self.default_name)
+        if language is None:
             message = f"No such kernel named {name!s:.100}. This server has {', '.join(self.specs())}."
             raise HTTPException(HTTPStatus.NOT_FOUND, message)
         if len(self._by_id) >= self._prune_at:
