@@ -70,21 +70,24 @@ def test_a_container_that_is_made_after_its_host_has_gone_is_removed(tmp_path):
     assert not left()
 
 
+def containers_under(folder):
+    """Those whose host had `folder` for its temporary files. Other tests' interpreters make spares at any time."""
+    from kernelexec.sandbox.containers.engine import find_engine
+
+    with find_engine("docker").api as api:
+        listed = api.containers(all=True)
+    return [each for each in listed if any(Path(mount["Source"]).is_relative_to(folder) for mount in each["Mounts"])]
+
+
 @pytest.mark.parametrize("runtime", ["bubblewrap", pytest.param("docker", marks=pytest.mark.alone)])
 @pytest.mark.parametrize("delay", [0.01, 0.03, 0.06, 0.15, 0.3, 0.5, None])
 def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
     if runtime == "docker":
         if not engine_is_there("docker"):
             pytest.skip("no docker engine answers here; .ci/run starts one")
-        from kernelexec.sandbox.containers.engine import find_engine
-
-        kernelexec.Interpreter(runtime="docker", spares=0).run("")
-
-        def containers():
-            return {c["Id"] for c in find_engine("docker").api.containers(all=True)}
-    else:
-        containers = set
-    before, mounts = containers(), own_mounts()
+        with kernelexec.Interpreter(runtime="docker", spares=0) as contained:
+            contained.run("")
+    mounts = own_mounts()
     with subprocess.Popen(
         [sys.executable, "-c", HOST, runtime],
         stdout=subprocess.PIPE,
@@ -94,10 +97,16 @@ def test_nothing_is_left_when_the_host_is_killed(box, tmp_path, runtime, delay):
         time.sleep(delay) if delay else host.stdout.readline()
         host.send_signal(signal.SIGSTOP)
         tree = psutil.Process(host.pid).children(recursive=True)
+        containers = containers_under(tmp_path) if runtime == "docker" and not delay else None
         host.kill()
+    assert containers != [], "the running cell's container was not recognised"
     assert eventually(lambda: not alive(tree) and not processes_with("63.25"), 30)
-    assert eventually(lambda: not cgroups_of(host.pid) and not list(tmp_path.iterdir()) and containers() <= before)
-    assert runtime == "docker" or own_mounts() == mounts
+    assert eventually(lambda: not cgroups_of(host.pid))
+    assert eventually(lambda: not list(tmp_path.iterdir()))
+    if runtime == "docker":
+        assert eventually(lambda: not containers_under(tmp_path))
+    else:
+        assert own_mounts() == mounts
 
 
 @contextlib.contextmanager
