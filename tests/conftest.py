@@ -1,4 +1,5 @@
 import fcntl
+import math
 import os
 import secrets
 from pathlib import Path
@@ -23,6 +24,14 @@ ONLY_ON = {"semantics": ("bubblewrap", "docker"), "interface": ("bubblewrap", "h
 def own_state_folder(tmp_path_factory):
     """Servers park their sessions in the user's state folder."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def idle_interpreters_stay_idle():
+    """One worker's would otherwise start containers just as the other's test has the machine `alone`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kernelexec.backends.local.container_spares._LULL_SECONDS", math.inf)
+        yield
 
 
 def pytest_addoption(parser):

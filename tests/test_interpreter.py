@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import eventually, processes_with, role_of
+from support import engine_is_there, eventually, processes_with, role_of
 
 import kernelexec
 
@@ -96,6 +96,21 @@ def test_at_the_deadline_everything_is_dead_within_250_ms(box):
     started = float(box.run(code, language="bash", timeout=1).stdout)
     assert eventually(lambda: not processes_with("62.25"))
     assert time.time() - started < 1.25
+
+
+@pytest.mark.alone
+def test_containers_preload_soon_after_a_call_that_needed_it(monkeypatch, caplog):
+    if not engine_is_there("docker"):
+        pytest.skip("no docker engine answers here; .ci/run starts one")
+    monkeypatch.setattr("kernelexec.backends.local.container_spares._LULL_SECONDS", 0.5)
+    caplog.set_level("DEBUG", "kernelexec")
+
+    def preloaded():
+        return [line for line in caplog.messages if line.endswith("libraries preloaded") and "with 0 " not in line]
+
+    with kernelexec.Interpreter(runtime="docker", spares=2) as contained:
+        contained.run("import pandas")
+        assert eventually(lambda: len(preloaded()) == 2, 20)
 
 
 def test_waiting_for_a_turn_does_not_count_against_the_deadline():

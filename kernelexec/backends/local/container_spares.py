@@ -77,7 +77,7 @@ class ContainerSparePool(SparePool):
         quiet_since = time.monotonic()
         while time.monotonic() - quiet_since < _LULL_SECONDS:
             await asyncio.sleep(_POLL_SECONDS)
-            if self._waiting_calls or self.factory.budget.is_any_active:
+            if self._waiting_calls or self.factory.budget.is_any_in_use:
                 quiet_since = time.monotonic()
 
     def stop_refilling(self) -> None:

@@ -41,8 +41,13 @@ class Account:
             self.growth = 0
 
     @property
+    def is_in_use(self) -> bool:
+        """Whether a cell is running, or has only just ended."""
+        return self._is_busy or self._has_just_rested
+
+    @property
     def is_active(self) -> bool:
-        return self._is_busy or self._has_just_rested or self.growth > LEAST_GROWTH
+        return self.is_in_use or self.growth > LEAST_GROWTH
 
     @property
     def is_growing(self) -> bool:

@@ -76,9 +76,8 @@ class MemoryBudget:
         return self._room < 2 * self._margin
 
     @property
-    def is_any_active(self) -> bool:
-        """Whether a cell is running, or has only just ended."""
-        return any(account.is_active for account in self._accounts.values())
+    def is_any_in_use(self) -> bool:
+        return any(account.is_in_use for account in self._accounts.values())
 
     def open_account(self, sandbox: Sandbox) -> Account:
         self._accounts[sandbox] = Account(sandbox, sandbox.kill_processes)
@@ -147,7 +146,8 @@ class MemoryBudget:
                 if self.parkers and not self._making_room.locked():
                     self._tasks.start(self._make_room(2 * self._margin))
             safe_seconds = (self._room - self._margin / 2) / (_GROWTH_A_CPU * machine_cpus())
-            shortest = _SHORTEST_PAUSE if self.is_any_active else _SHORTEST_IDLE_PAUSE
+            is_any_active = any(account.is_active for account in self._accounts.values())
+            shortest = _SHORTEST_PAUSE if is_any_active else _SHORTEST_IDLE_PAUSE
             await asyncio.sleep(min(max(safe_seconds, shortest), _LONGEST_PAUSE))
 
     def _stop_the_grower(self) -> None:
