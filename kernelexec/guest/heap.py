@@ -2,10 +2,11 @@
 
 import ctypes
 import gc
+import os
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from .linux import libc
 
@@ -15,8 +16,12 @@ _C_SIZES = (4000, 2000, 1000, 520, 250, 120, 56, 24)  # The largest first, as a 
 # The gaps are gone once so many bytes come in a row. They may spread over more, as blocks have headers.
 _RUN_BYTES, _RUN_SPREAD = 2**13, 2
 _MOST_FILLED_BYTES = 2**22
-# Python has no call that makes an object immortal. In these, that is only a value of its first field, the count.
-_VERSIONS_WITH_PLAIN_COUNTS = ((3, 12), (3, 13))
+# Python has no call that makes an object immortal, or moves one. In these versions, the first is only a value of the
+# object's first field, the count, and a code object is one block that nothing inside it points to.
+_KNOWN_VERSIONS = ((3, 12), (3, 13))
+_ALIGNMENT = 16
+_Allocator = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
+_malloc = _Allocator(("malloc", libc))
 # What modules are made of. None of these does anything as it is freed.
 _LASTING_TYPES = {
     str, bytes, int, float, tuple, frozenset, dict, property, classmethod, staticmethod,
@@ -25,8 +30,14 @@ _LASTING_TYPES = {
 }  # fmt: skip
 
 
-def prepare_for_forks() -> None:
-    _make_modules_immortal()
+def prepare_for_forks(code_in_use: Sequence[int] = ()) -> None:
+    """`code_in_use` has the addresses of code objects that each fork will run."""
+    if sys.version_info[:2] in _KNOWN_VERSIONS:
+        objects = _all_objects()
+        _make_modules_immortal(objects)
+        _number_types(objects.values())
+        _gather_code(objects, code_in_use)
+        del objects
     gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
     _fill_gaps_of_python_and_c()
     _use_huge_pages()
@@ -47,16 +58,12 @@ def _fill_gaps(allocate: Callable[[int], int], sizes: Iterable[int]) -> None:
 
 
 def _fill_gaps_of_python_and_c() -> None:
-    allocator = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
-    _fill_gaps(allocator(("malloc", libc)), _C_SIZES)
-    _fill_gaps(allocator(("PyObject_Malloc", ctypes.pythonapi)), _PYTHON_SIZES)
+    _fill_gaps(_malloc, _C_SIZES)
+    _fill_gaps(_Allocator(("PyObject_Malloc", ctypes.pythonapi)), _PYTHON_SIZES)
 
 
-def _make_modules_immortal() -> None:
-    """Merely using an object changes its reference count, unless it is immortal (PEP 683)."""
-    if sys.version_info[:2] not in _VERSIONS_WITH_PLAIN_COUNTS:
-        return
-    immortal_count = ctypes.c_ssize_t.from_address(id(None)).value
+def _all_objects() -> dict[int, object]:
+    """By their addresses."""
     found = {id(item): item for item in gc.get_objects()}
     # The collector lists neither strings and code, nor the tuples and dicts that hold only such things.
     newest = list(found.values())
@@ -65,9 +72,50 @@ def _make_modules_immortal() -> None:
         parts = {id(part): part for part in gc.get_referents(*newest) + constants}
         newest = [parts[address] for address in parts.keys() - found.keys()]
         found |= parts
-    for address, item in found.items():
+    return found
+
+
+def _make_modules_immortal(objects: dict[int, object]) -> None:
+    """Merely using an object changes its reference count, unless it is immortal (PEP 683)."""
+    immortal_count = ctypes.c_ssize_t.from_address(id(None)).value
+    for address, item in objects.items():
         if type(item) in _LASTING_TYPES or issubclass(type(item), type):
             ctypes.c_ssize_t.from_address(address).value = immortal_count
+
+
+def _number_types(objects: Iterable[object]) -> None:
+    """Python would otherwise write a version into each, the first time that it looks up one of its attributes."""
+    for item in objects:
+        if issubclass(type(item), type):
+            ctypes.pythonapi.PyUnstable_Type_AssignVersionTag(ctypes.py_object(item))
+
+
+def _gather_code(objects: dict[int, object], code_in_use: Sequence[int]) -> None:
+    """Python counts branches and calls in the bytecode itself, so a fork would copy a page for each function it runs.
+
+    Those functions are given copies of their code, which lie side by side.
+    """
+    all_code = {address: item for address, item in objects.items() if type(item) is types.CodeType}
+    folder = os.path.dirname(__file__)  # What is here builds the sandbox, and no trial runs that.
+    own_code = [address for address, code in all_code.items() if os.path.dirname(code.co_filename) == folder]
+    chosen = {address: all_code[address] for address in (*own_code, *code_in_use) if address in all_code}
+    sizes = {address: sys.getsizeof(code) for address, code in chosen.items()}
+    place = _malloc(sum(sizes.values()) + len(sizes) * _ALIGNMENT)
+    copies = {}
+    for address, size in sizes.items():
+        copies[address] = ctypes.memmove(place, address, size)
+        place += size + -size % _ALIGNMENT
+    functions = [item for item in objects.values() if type(item) is types.FunctionType and id(item.__code__) in chosen]
+    for holder in (*functions, *(code.co_consts for code in chosen.values())):
+        _redirect(holder, copies)
+
+
+def _redirect(holder: object, copies: dict[int, int]) -> None:
+    """To assign to `__code__` would stop Python from ever optimising calls of that function again."""
+    pointers = (ctypes.c_size_t * (holder.__sizeof__() // ctypes.sizeof(ctypes.c_size_t))).from_address(id(holder))
+    for index, pointer in enumerate(pointers):
+        if pointer in copies:
+            pointers[index] = copies[pointer]
 
 
 def _use_huge_pages() -> None:

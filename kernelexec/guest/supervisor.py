@@ -36,7 +36,7 @@ def start_unsupervised(
     shell, iopub = _connect(control, position, unsent, pidfd)
     os.close(pidfd)
     control.close()
-    _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position, unsent]}, kernel)
+    become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position, unsent]}, kernel)
 
 
 def _connect(control: socket.socket, *also_for_host: int) -> tuple[int, int]:
@@ -56,7 +56,7 @@ def supervise(
     pid = os.fork()
     if pid == 0:
         control.close()
-        _become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position]}, kernel)
+        become_kernel(stdout, stderr, request | {"descriptors": [shell, iopub, position]}, kernel)
     for descriptor in (shell, iopub, stdout, stderr):
         os.close(descriptor)
     _serve_host(control, pid, position)
@@ -102,7 +102,7 @@ def _nameless_file(path: str, flags: int = os.O_APPEND) -> int:
     return descriptor
 
 
-def _become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel | None) -> NoReturn:
+def become_kernel(stdout: int, stderr: int, request: dict[str, Any], kernel: LoadedKernel | None) -> NoReturn:
     try:
         os.setsid()  # Or a signal to the cell's own group would reach the template.
         for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):

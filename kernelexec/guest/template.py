@@ -14,7 +14,7 @@ import select
 import socket
 import sys
 
-from . import heap, join, linux, seccomp, supervisor, wire
+from . import heap, join, linux, seccomp, supervisor, trial, wire
 from .constants import SUPERVISED, TEMPLATE_IS_READY
 from .kernels.base import CellKernel, load_kernel
 
@@ -105,7 +105,7 @@ def main() -> None:
         sys.exit(f"The {language} template has {threads} threads, so its forks could deadlock.")
     os.environ.update(variables)  # R has set some of them otherwise.
     if template["is_warmed_up"]:
-        heap.prepare_for_forks()
+        heap.prepare_for_forks(trial.code_run_by_a_call(kernel))
     gc.freeze()
     gc.enable()
     forker = _Forker(channel, kernel)

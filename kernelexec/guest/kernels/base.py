@@ -74,6 +74,7 @@ class CellKernel(Kernel):
     """A language's kernel overrides the methods from `preload` to `after_reply`, of which it needs only two."""
 
     rehearsal: ClassVar[str] = ""  # A cell that leaves no trace.
+    trial_cell: ClassVar[str] = ""  # One that does what most do, for trial.py. It may show one value.
     streams: Streams
     position: int  # A descriptor of the file that tells the supervisor which line is running.
 
@@ -100,6 +101,9 @@ class CellKernel(Kernel):
             for _ in range(_WARM_UP_ROUNDS):
                 far.send_multipart(self._messages.frames_of(self._messages.msg("rehearsal_request"), b"{}", 0))
                 self._messages.receive(near)
+
+    def practise(self) -> None:
+        """In a trial: use the preloaded libraries as cells do."""
 
     def is_shadowed_by(self, folder: str) -> bool:
         """Whether a file in `folder` would have changed what was preloaded, had it been there."""

@@ -62,6 +62,7 @@ def outer(image: Mapping[str, Path], packages: Path, mounts: Mapping[str, Path],
         *(["--bind", str(workdir), _WORKDIR, "--ro-bind", str(workdir), _READ_ONLY_WORKDIR] if workdir else []),
         "--tmpfs", "/tmp", "--tmpfs", "/home/user",
         "--dir", SCRATCH, "--dir", "/var/empty", "--dir", PACKAGES,
+        "--dir", "/work", "--dir", "/run",  # For guest/trial.py to mount over.
         *_sandbox_root({**image, **mounts}),
         "--remount-ro", "/", "--chdir", "/",
     ]  # fmt: skip

@@ -64,6 +64,8 @@ def _command_for(cell: Cell) -> str:
 
 
 class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
+    trial_cell = "echo"
+
     def __init__(self) -> None:
         super().__init__()
         self._known_display_ids: set[str] = set()

@@ -42,6 +42,7 @@ _FRAMES_ABOVE_A_CELL = 6  # From `enter`, which is as deep as a request's handle
 
 class PythonKernel(CellKernel, IPythonKernel):
     rehearsal = "print(*[str(n) for n in range(0)], end='')"
+    trial_cell = "print(1)\n[1.5]"
     shell: Any
 
     def __init__(self) -> None:
@@ -73,6 +74,9 @@ class PythonKernel(CellKernel, IPythonKernel):
         with self._libraries.preloaded.hiding():
             self.shell.display_formatter.format([1.5, "warm"])
             traceback.format_exception(ValueError())
+
+    def practise(self) -> None:
+        self._libraries.practise()
 
     def is_shadowed_by(self, folder: str) -> bool:
         names = modules_in(folder)

@@ -14,24 +14,35 @@ from .patches import PATCHES, REFRESHES, WARM_UPS, standard_library
 from .preloaded import Preloaded
 
 
+def _warm_up(name: str) -> None:
+    with contextlib.suppress(ImportError):  # The image need not have it.
+        module = importlib.import_module(name)
+        if name in WARM_UPS:
+            WARM_UPS[name](module)
+
+
 class Libraries:
     def __init__(self, on_unfit_patch: Callable[[str, Exception], None]) -> None:
         self._on_unfit_patch = on_unfit_patch
         self._further_patches: list[object] = []
         sys.meta_path.insert(0, PatchingFinder(PATCHES, on_unfit_patch))
         self.preloaded = Preloaded(REFRESHES)
+        self._names: list[str] = []
         self._generators: list[random.Random] = []
         self._template_cpus = os.environ["OPENBLAS_NUM_THREADS"]
 
     def preload(self, names: list[str]) -> None:
         # One at a time, so that each is seen to import what it shares with the others.
         for name in names:
-            with self.preloaded.hiding(), contextlib.suppress(ImportError):  # The image need not have it.
-                module = importlib.import_module(name)
-                if name in WARM_UPS:
-                    WARM_UPS[name](module)
+            with self.preloaded.hiding():
+                _warm_up(name)
+        self._names = names
         self.preloaded.index(names)
         self._generators = [item for item in gc.get_objects() if type(item) is random.Random]
+
+    def practise(self) -> None:
+        for name in self._names:
+            _warm_up(name)
 
     def patch_further(self, patches: Mapping[str, Callable[[Any], None]]) -> None:
         """For a kernel that has turned out to need them: at once if the module is loaded, or else on its import."""

@@ -26,6 +26,7 @@ _LARGEST_SEED = 2**31 - 1
 
 class RKernel(CellKernel):
     rehearsal = "invisible(NULL)"
+    trial_cell = "1.5"
     implementation = "kernelexec-r"
     banner = "R"
     language_info = {"name": "R", "mimetype": "text/x-r-source", "file_extension": ".r"}  # noqa: RUF012

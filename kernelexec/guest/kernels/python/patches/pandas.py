@@ -16,11 +16,18 @@ def print_as_in_a_script(pandas: Any) -> None:
 
 
 def warm_up(pandas: Any) -> None:
-    table = pandas.read_csv(io.StringIO("key,value\na,1\nb,2.5\n"))
-    for shown in (table.groupby("key").sum(), table.describe(), table.merge(table)):
+    """The steps that most analyses have."""
+    read = pandas.read_csv(io.StringIO("key,value,day\na,1,2000-01-01\nb,2.5,2000-01-02\n"))
+    table = pandas.DataFrame({"key": ["a", "b"], "count": range(2)}).merge(read)
+    table["day"] = pandas.to_datetime(table["day"])
+    table["share"] = table.value * 100 / table["count"].sum()
+    chosen = table[table.value > 1].dropna().sort_values("value").head()
+    groups = read.groupby("key")
+    for shown in (chosen, groups.sum(), groups.value.agg(["mean", "min"]), read.describe()):
         repr(shown)
         shown.to_csv()
         shown._repr_html_()
+    repr(table["key"].value_counts())
 
 
 def read_variables(pandas: Any) -> None:
