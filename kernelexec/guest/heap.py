@@ -2,17 +2,20 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import sys
 import types
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from .linux import libc
 
 _MADV_COLLAPSE, _HUGE_PAGE = 25, 2**21
 _PYTHON_SIZES = range(16, 513, 16)
-_C_SIZES = (4000, 2000, 1000, 520, 250, 120, 56, 24)  # The largest first, as a gap is split to serve a smaller one.
+# The largest first, as a gap is split to serve a smaller one. Below a kB, each size also has gaps of its own.
+_C_SIZES = (*(2**power for power in range(16, 10, -1)), *range(1032, 0, -16))
 # The gaps are gone once so many bytes come in a row. They may spread over more, as blocks have headers.
 _RUN_BYTES, _RUN_SPREAD = 2**13, 2
 _MOST_FILLED_BYTES = 2**22
@@ -21,13 +24,10 @@ _MOST_FILLED_BYTES = 2**22
 _KNOWN_VERSIONS = ((3, 12), (3, 13))
 _ALIGNMENT = 16
 _Allocator = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
-_malloc = _Allocator(("malloc", libc))
-# What modules are made of. None of these does anything as it is freed.
-_LASTING_TYPES = {
-    str, bytes, int, float, tuple, frozenset, dict, property, classmethod, staticmethod,
-    types.CodeType, types.FunctionType, types.CellType, types.ModuleType, types.BuiltinFunctionType,
-    types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType,
-}  # fmt: skip
+_malloc, _sbrk = _Allocator(("malloc", libc)), _Allocator(("sbrk", libc))
+_python_malloc = _Allocator(("PyObject_Malloc", ctypes.pythonapi))
+# These last as long as their module does, though something may hold a weak reference to one.
+_PARTS_OF_MODULES = (type, types.CodeType, types.FunctionType, types.ModuleType)
 
 
 def prepare_for_forks(code_in_use: Sequence[int] = ()) -> None:
@@ -39,27 +39,30 @@ def prepare_for_forks(code_in_use: Sequence[int] = ()) -> None:
         _gather_code(objects, code_in_use)
         del objects
     gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
-    _fill_gaps_of_python_and_c()
+    gc.collect()  # It empties the lists of blocks that Python keeps for reuse, which lie all over the heap.
+    _fill_gaps_of_python()
+    _fill_gaps_of_c()
     _use_huge_pages()
 
 
-def _fill_gaps(allocate: Callable[[int], int], sizes: Iterable[int]) -> None:
-    """Use up the free blocks that lie scattered among used ones. Each new object would land on another page.
-
-    `allocate` returns the address of a block that is never freed.
-    """
-    for size in sizes:
+def _fill_gaps_of_python() -> None:
+    """Use up the free blocks that lie scattered among used ones. Each new object would land on another page."""
+    for size in _PYTHON_SIZES:
         latest: deque[int] = deque(maxlen=_RUN_BYTES // size)
         for _ in range(_MOST_FILLED_BYTES // size):
-            latest.append(allocate(size))
+            latest.append(_python_malloc(size))
             is_one_run = len(latest) == latest.maxlen and abs(latest[-1] - latest[0]) < _RUN_SPREAD * _RUN_BYTES
             if is_one_run and max(latest) - min(latest) < _RUN_SPREAD * _RUN_BYTES:
                 break
 
 
-def _fill_gaps_of_python_and_c() -> None:
-    _fill_gaps(_malloc, _C_SIZES)
-    _fill_gaps(_Allocator(("PyObject_Malloc", ctypes.pythonapi)), _PYTHON_SIZES)
+def _fill_gaps_of_c() -> None:
+    """To use a gap, malloc writes to two others too, as they are in a list. It grows the heap only if none fits."""
+    libc.malloc_trim(0)
+    end_of_gaps = _sbrk(0) - 2 * mmap.PAGESIZE
+    for size in _C_SIZES:
+        while 0 < _malloc(size) < end_of_gaps:
+            pass
 
 
 def _all_objects() -> dict[int, object]:
@@ -79,7 +82,8 @@ def _make_modules_immortal(objects: dict[int, object]) -> None:
     """Merely using an object changes its reference count, unless it is immortal (PEP 683)."""
     immortal_count = ctypes.c_ssize_t.from_address(id(None)).value
     for address, item in objects.items():
-        if type(item) in _LASTING_TYPES or issubclass(type(item), type):
+        is_end_noticed = hasattr(type(item), "__del__") or weakref.getweakrefcount(item)
+        if not is_end_noticed or issubclass(type(item), _PARTS_OF_MODULES):
             ctypes.c_ssize_t.from_address(address).value = immortal_count
 
 
