@@ -75,7 +75,7 @@ end_cell <- function(last, ok) {
   if (!ok) for (level in seq_len(sink.number())) sink()
   if (last) close_pages() else end_pages()
   if (last || !ok) for (device in setdiff(grDevices::dev.list(), own_devices())) grDevices::dev.off(device)
-  publish("pages", "")
+  if (plots$devices > 0L) publish("pages", "")
   plots$saved <- list()
 }
 
@@ -135,7 +135,7 @@ preload <- function(libraries) {
   for (name in ls(own)) if (typeof(own[[name]]) == "closure") own[[name]] <- compiler::cmpfun(own[[name]])
   preload_hidden(function() {
     # Each function of a package is unpacked from the disk on its first use.
-    for (package in c("base", "utils", "stats")) eapply(asNamespace(package), force, all.names = TRUE)
+    for (package in c("base", "utils", "stats", "grDevices")) eapply(asNamespace(package), force, all.names = TRUE)
     present <- vapply(c("repr", "IRdisplay", libraries), requireNamespace, TRUE, quietly = TRUE)
     for (value in list(1.5, "warm", utils::head(datasets::iris), diag(2L), table(1L), list(1L))) rich_forms(value)
     if (isTRUE(present["ggplot2"])) warm_up_ggplot()
@@ -143,6 +143,9 @@ preload <- function(libraries) {
   suppressWarnings(rm(".Random.seed", envir = globalenv()))
   invisible(gc())
 }
+
+# For heap.py: an object of each size that the collector tells apart. Two collections make them old.
+samples <- c(new.env(), lapply(2^(3:8), raw))
 
 rehearse <- function() {
   if (!"repr" %in% preloaded$hidden) return()

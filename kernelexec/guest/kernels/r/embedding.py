@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+from . import heap
+
 _R_HOME = "/usr/lib/R"
 # A workdir's .Rprofile would run in a spare, and only on the runtimes that do not fork.
 _COMMAND_LINE = (b"R", b"--no-echo", b"--no-restore", b"--no-save", b"--no-init-file")
@@ -61,6 +63,12 @@ class EmbeddedR:
         self._api.ptr_R_WriteConsoleEx = self._console
         self._libc.sigaction(signal.SIGINT, self._interrupt_handler, None)
         self._libc.srand(int.from_bytes(os.urandom(3)))  # tempfile() draws on this.
+
+    def prepare_for_forks(self, samples: Any) -> None:
+        """`samples` is a list with an object of each size, which has been through a collection."""
+        self._api.R_gc()
+        addresses = [int(self._ffi.cast("uintptr_t", sample.__sexp__._cdata)) for sample in samples]
+        heap.stop_counting_references(self._libr, addresses)
 
     def set_command_line(self, words: list[bytes]) -> None:
         self._libr.R_set_command_line_arguments(len(words), (ctypes.c_char_p * len(words))(*words))

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,13 @@ class RKernel(CellKernel):
 
     def preload(self, libraries: list[str]) -> None:
         self._helpers["preload"](self._r.rinterface.StrSexpVector(libraries))
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(self.rehearsal, file=file, flush=True)
+            self.rehearse(Path(file.name))
+        self._r.prepare_for_forks(self._helpers["samples"])
 
     def find_new_packages(self) -> None:
         self._helpers["add_library"](f"{R_PACKAGES}/lib/R/library")
