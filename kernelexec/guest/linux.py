@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -32,7 +32,7 @@ ALL_NAMESPACES = NEW_MOUNTS | NEW_USER | NEW_NET | _NEW_CGROUP | _NEW_UTS | _NEW
 _prctl, _mount = libc.prctl, libc.mount
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
-for _name in ("capset", "ioctl", "pivot_root", "setns", "socket", "syscall", "umount2", "unshare", "fflush"):
+for _name in ("capset", "fork", "ioctl", "pivot_root", "setns", "socket", "syscall", "umount2", "unshare", "fflush"):
     getattr(libc, _name)
 
 
@@ -75,16 +75,17 @@ class PidNamespace:
 
     def fork_into(self, pidfd: int) -> int:
         setns(pidfd, NEW_PID)
-        return self._fork()
+        return self._fork(os.fork)
 
     def fork_into_new(self) -> int:
+        """For a child that never has a thread. It is spared what Python does after a fork."""
         unshare(NEW_PID)
-        return self._fork()
+        return self._fork(lambda: _checked("fork", libc.fork()))
 
-    def _fork(self) -> int:
+    def _fork(self, fork: Callable[[], int]) -> int:
         pid = -1
         try:
-            pid = os.fork()
+            pid = fork()
         finally:
             if pid:
                 setns(self._own, NEW_PID)
