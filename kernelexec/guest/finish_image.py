@@ -40,11 +40,18 @@ def _index_character_sets() -> None:
     subprocess.run([program], check=True)
 
 
+def _archive_locales() -> None:
+    """Every program would otherwise open and map twelve files as it starts."""
+    program = next(Path("/usr").glob("*-conda-linux-gnu/sysroot/usr/bin/localedef"))
+    subprocess.run([program, "--add-to-archive", *Path("/usr/lib/locale").iterdir()], check=True)
+
+
 def main() -> None:
     os.umask(0o022)
     os.makedirs(FONT_LISTS)
     _install_site_patches()
     _index_character_sets()
+    _archive_locales()
     if shutil.which("git"):
         _configure_git()
     # Some packages ship files that are not meant to compile, so failures are passed over.

@@ -24,7 +24,7 @@ from kernelexec.images.spec import Spec, load_spec
 from kernelexec.images.staging import link_tree, locked, make_folder, make_once
 
 _log = logging.getLogger(__name__)
-_RECIPE = 3  # Raise this when the same lock must give a different root file system.
+_RECIPE = 4  # Raise this when the same lock must give a different root file system.
 _DIGEST_LENGTH = 12
 
 

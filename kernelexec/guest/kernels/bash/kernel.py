@@ -209,7 +209,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
             os.close(script)
             # The state is emptied once it is read, so that a shell that never saves is seen to have lost it.
             saved = self._files.saved_state
-            line = f"exec {script}<&-; __kernel_keep_state; . {saved} 2>/dev/null; >{saved}\n{line}"
+            start = f"exec {script}<&-; builtin source {_HERE / 'session.sh'}; __kernel_keep_state"
+            line = f"{start}; . {saved} 2>/dev/null; >{saved}\n{line}"
         os.write(self._commands, f"{line}\n{_END_OF_CELL}\n".encode())
 
     def _forget_shell(self) -> None:
