@@ -153,3 +153,46 @@ def test_a_library_of_another_version_still_imports(box):
     files = {"packages/PIL/__init__.py": "", "packages/PIL/Image.py": "VERSION = 'other'"}
     code = "import sys; sys.path.insert(0, '/work/packages'); from PIL import Image; print(Image.VERSION)"
     assert box.run(code, files=files).output == "other\n"
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "most"),
+    [
+        ("python", "print(1)", 650),
+        ("python", "import pandas\nprint(pandas.DataFrame({'a': [3, 1]}).sort_values('a').describe())", 1700),
+        ("r", "x <- summary(c(1, 2, 4)); print(x)", 1500),
+    ],
+)
+def test_a_kernel_copies_few_of_its_templates_pages(box, language, code, most):
+    """A count, and not a time. It goes over these if the trial, or the preparing of a heap, stops working."""
+    page_faults = {
+        "python": "print(open('/proc/self/stat').read().split()[9])",
+        "r": "cat(strsplit(readLines('/proc/self/stat'), ' ')[[1]][[10]])",
+    }
+    box.warm(code, language=language)
+    result = box.run(f"{code}\n{page_faults[language]}", language=language)
+    assert int(result.stdout.split()[-1]) < most
+
+
+def test_a_preloaded_function_can_be_traced_and_given_other_code(box):
+    code = """
+import pandas, sys
+lines = []
+def trace(frame, event, _):
+    if frame.f_code is pandas.DataFrame.head.__code__:
+        lines.append(event)
+        return trace
+sys.settrace(trace)
+pandas.DataFrame({'a': [1]}).head()
+sys.settrace(None)
+pandas.DataFrame.sort_values.__code__ = (lambda self: 'replaced').__code__
+print(lines[0], 'line' in lines, lines[-1], pandas.DataFrame().sort_values())
+"""
+    box.warm(code)
+    assert box.run(code).output == "call True return replaced\n"
+
+
+def test_changing_a_copy_of_one_of_rs_own_values_leaves_it_alone(box):
+    code = "x <- letters; x[1] <- 'z'; f <- sd; body(f) <- 1; cat(x[1], letters[1], f(1:3), sd(c(1, 1)))"
+    box.warm(code, language="r")
+    assert box.run(code, language="r").output == "z a 1 0"

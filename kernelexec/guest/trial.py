@@ -74,11 +74,11 @@ def _serve_one_cell(kernel: CellKernel) -> NoReturn:
     context = zmq.Context()
     shell, shell_listener = _host_end(context)
     iopub, iopub_listener = _host_end(context)
-    parts = ({"msg_id": "1", "msg_type": "execute_request"}, {}, _METADATA, {"code": kernel.trial_cell})
+    parts: Any = ({"msg_id": "1", "msg_type": "execute_request"}, {}, _METADATA, {"code": kernel.trial_cell})
     shell.send_multipart([b"", b"", *(json.dumps(part).encode() for part in parts)])
     iopub.send(b"")  # Confirms the cell's display.
     shell.send(b"")  # No message, so the kernel ends.
-    request = {
+    request: dict[str, Any] = {
         "descriptors": [shell_listener, iopub_listener, linux.memory_file(), linux.memory_file()],
         "token": "trial",
         "env": {},
