@@ -18,7 +18,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from . import container_files, home, linux, seccomp, supervisor, wire
+from . import bundle, container_files, home, linux, seccomp, supervisor, wire
 
 _SOCKET = Path("/run/host/init")
 _KERNEL_CONNECTIONS = ("control", "shell", "iopub", "stdout", "stderr")
@@ -185,6 +185,7 @@ async def _serve() -> None:
 
 
 def main() -> None:
+    bundle.stop()
     try:
         linux.set_dumpable(False)
         linux.load_filter(seccomp.program(has_cgroup=True))

@@ -5,7 +5,7 @@ import signal
 import socket
 from typing import Any
 
-from . import heap, home, linux, sandbox_init, seccomp, wire
+from . import bundle, heap, home, linux, sandbox_init, seccomp, wire
 
 # What a template needs to fork into a sandbox. They hold only in the launcher's own user namespace.
 _TEMPLATE_CAPABILITIES = (linux.CAP_SYS_ADMIN, linux.CAP_SYS_CHROOT)
@@ -65,6 +65,7 @@ def _serve(control: socket.socket) -> None:
 
 
 def main() -> None:
+    bundle.stop()
     # Whatever the host ignored or blocked would otherwise be so in every cell.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGCHLD):

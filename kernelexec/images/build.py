@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from kernelexec.images.program import GUEST_SOURCE, GUEST_TARGET, Program, Runne
 from kernelexec.images.record import record_of
 from kernelexec.images.spec import Spec
 from kernelexec.images.staging import make_folder
+
+_log = logging.getLogger(__name__)
 
 
 def build_image(spec: Spec, draft: Path, cache: Path, mirror: str | None, run: Runner, lock: int) -> None:
@@ -78,9 +81,12 @@ def _finishing_steps(spec: Spec, root: Path) -> dict[str, Program]:
 
 
 def compile_guest(root: Path, draft: Path, run: Runner) -> None:
-    """Copy guest/, and give it bytecode for the image's Python."""
+    """Copy guest/, and give it bytecode for the image's Python: its own, and that of what it imports."""
     shutil.copytree(GUEST_SOURCE, draft, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     command = ["python", "-m", "compileall", "-q", GUEST_TARGET]
     exit_code, output = run(Program(root, command, writable={GUEST_TARGET: draft}))
     if exit_code:
         raise ImageError(f"Cannot prepare the image {root.parent.name}:\n{readable_output(output)}")
+    exit_code, _ = run(Program(root, guest_command("make_bundle"), writable={GUEST_TARGET: draft}))
+    if exit_code:
+        _log.info("The image %s could not bundle its modules, so its kernels start more slowly", root.parent.name)

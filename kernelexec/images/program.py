@@ -43,8 +43,8 @@ def guest_name() -> str:
 
 def guest_command(module: str, *options: str) -> list[str]:
     """The command line that runs `main()` of a module of guest/."""
-    start = f"import sys; sys.path[0] = '/opt/kernelexec'; from kernelexec_guest.{module} import main; main()"
-    return ["/usr/bin/python", *options, "-c", start]
+    prepare = "import sys; sys.path[0] = '/opt/kernelexec'; from kernelexec_guest import bundle; bundle.start()"
+    return ["/usr/bin/python", *options, "-c", f"{prepare}; from kernelexec_guest.{module} import main; main()"]
 
 
 @dataclass(frozen=True)

@@ -233,3 +233,21 @@ def test_files_go_in_and_out_while_a_cell_runs(box):
         session.upload("go", "now")
         result = cell.result()
     assert (result.stdout, [attachment.name for attachment in result.attachments]) == ("now", ["progress"])
+
+
+def test_a_kernel_started_from_the_bundle_has_ordinary_modules(box):
+    code = """
+import asyncio, inspect, marshal, sys
+index = marshal.load(open('/opt/kernelexec/kernelexec_guest/bundle.index', 'rb'))
+print('asyncio' in index, 'IPython' in index, 'def run' in inspect.getsource(asyncio.run))
+print(type(asyncio.__loader__).__name__, *vars(asyncio.__loader__), asyncio.__path__ == [asyncio.__file__[:-12]])
+print([finder for finder in sys.meta_path if 'bundle' in repr(finder)])
+"""
+    assert box.run(code).output == "True True True\nSourceFileLoader name path True\n[]\n"
+
+
+def test_a_module_that_a_cell_installed_wins_over_the_bundle_in_a_new_kernel(box):
+    install = 'cp -r /usr/lib/python3.??/site-packages/colorama "$(python -m site --user-site)"'
+    with box.session(language="bash", env={"PYTHONHASHSEED": "1"}) as session:  # So that no kernel is a fork.
+        session.run(install).raise_for_status()
+        assert session.run("import colorama; print(colorama.__file__)", language="python").output.startswith("/home/")

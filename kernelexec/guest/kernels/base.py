@@ -19,6 +19,7 @@ from typing import Any, ClassVar, NoReturn
 import zmq
 from ipykernel.kernelbase import Kernel
 
+from .. import bundle
 from ..constants import CERTIFICATES, PACKAGES, R_PACKAGES, REPORT_POSITION, WORKSPACE
 from ..site.pip import FAILED_INSTALL
 from . import cell_file, data_folders, standard_input, usage
@@ -313,4 +314,5 @@ class CellKernel(Kernel):
 
 def load_kernel(language: str) -> CellKernel:
     kernel: CellKernel = importlib.import_module(f"{__package__}.{language}.kernel").create()
+    bundle.stop()
     return kernel
