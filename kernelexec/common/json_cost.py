@@ -13,6 +13,7 @@ _QUOTE_COST = 25
 _SMALL_COST = 2**16  # Below this, an estimate that is too high does no harm.
 _MOST_QUOTES = 4_000_000
 _WIDEST_CHARACTER = 4
+_CONTAINERS = (dict, list)
 _DEPTH_WALKED, _ITEMS_WALKED = 3, 100  # That reaches the forms of a cell's displays.
 
 
@@ -41,7 +42,9 @@ def parsed_cost(encoded: bytes) -> int:
 
 def cost_of(value: Any, depth: int = 0) -> int:
     """For a value of JSON's types. A string knows its size, and a large structure is quicker encoded than walked."""
-    if isinstance(value, dict | list) and (depth > _DEPTH_WALKED or len(value) > _ITEMS_WALKED):
+    if not isinstance(value, _CONTAINERS):
+        return sys.getsizeof(value)
+    if depth > _DEPTH_WALKED or len(value) > _ITEMS_WALKED:
         return parsed_cost(to_json(value, inf_nan_mode="null"))
-    parts = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
     return sys.getsizeof(value) + sum(cost_of(part, depth + 1) for part in parts)
