@@ -2,16 +2,19 @@
 
 import ctypes
 import gc
+import itertools
 import mmap
 import os
 import sys
 import types
 import weakref
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
 
 from .linux import libc
 
+_ByType = dict[type, list[Any]]
 _MADV_COLLAPSE, _HUGE_PAGE = 25, 2**21
 _PYTHON_SIZES = range(16, 513, 16)
 # The largest first, as a gap is split to serve a smaller one. Below a kB, each size also has gaps of its own.
@@ -34,8 +37,8 @@ def prepare_for_forks(code_in_use: Sequence[int] = ()) -> None:
     """`code_in_use` has the addresses of code objects that each fork will run."""
     if sys.version_info[:2] in _KNOWN_VERSIONS:
         objects = _all_objects()
-        _make_modules_immortal(objects)
-        _number_types(objects.values())
+        _make_immortal(objects)
+        _number_types(objects)
         _gather_code(objects, code_in_use)
         del objects
     gc.freeze()  # A collection in a fork would otherwise copy every page of the heap.
@@ -65,43 +68,50 @@ def _fill_gaps_of_c() -> None:
             pass
 
 
-def _all_objects() -> dict[int, object]:
-    """By their addresses."""
-    found = {id(item): item for item in gc.get_objects()}
+def _all_objects() -> _ByType:
+    found: _ByType = defaultdict(list)
+    seen: set[int] = set()
     # The collector lists neither strings and code, nor the tuples and dicts that hold only such things.
-    newest = list(found.values())
-    while newest:
-        constants = [item.co_consts for item in newest if type(item) is types.CodeType]
-        parts = {id(part): part for part in gc.get_referents(*newest) + constants}
-        newest = [parts[address] for address in parts.keys() - found.keys()]
-        found |= parts
+    reached = [item for item in gc.get_objects() if item is not found and item is not seen]
+    while reached:
+        newest = []
+        for item in reached:
+            if id(item) not in seen:
+                seen.add(id(item))
+                found[type(item)].append(item)
+                newest.append(item)
+        reached = gc.get_referents(*newest) + [item.co_consts for item in newest if type(item) is types.CodeType]
     return found
 
 
-def _make_modules_immortal(objects: dict[int, object]) -> None:
-    """Merely using an object changes its reference count, unless it is immortal (PEP 683)."""
+def _make_immortal(objects: _ByType) -> None:
+    """Merely using an object changes its reference count, unless it is immortal (PEP 683).
+
+    Those whose end could be noticed are left alone.
+    """
     immortal_count = ctypes.c_ssize_t.from_address(id(None)).value
-    for address, item in objects.items():
-        is_end_noticed = hasattr(type(item), "__del__") or weakref.getweakrefcount(item)
-        if not is_end_noticed or issubclass(type(item), _PARTS_OF_MODULES):
-            ctypes.c_ssize_t.from_address(address).value = immortal_count
+    for kind, items in objects.items():
+        if not issubclass(kind, _PARTS_OF_MODULES):
+            items = [] if hasattr(kind, "__del__") else list(itertools.filterfalse(weakref.getweakrefcount, items))
+        for count in map(ctypes.c_ssize_t.from_address, map(id, items)):
+            count.value = immortal_count
 
 
-def _number_types(objects: Iterable[object]) -> None:
+def _number_types(objects: _ByType) -> None:
     """Python would otherwise write a version into each, the first time that it looks up one of its attributes."""
-    for item in objects:
-        if issubclass(type(item), type):
+    for kind, items in objects.items():
+        for item in items if issubclass(kind, type) else ():
             ctypes.pythonapi.PyUnstable_Type_AssignVersionTag(ctypes.py_object(item))
 
 
-def _gather_code(objects: dict[int, object], code_in_use: Sequence[int]) -> None:
+def _gather_code(objects: _ByType, code_in_use: Sequence[int]) -> None:
     """Python counts branches and calls in the bytecode itself, so a fork would copy a page for each function it runs.
 
     Those functions are given copies of their code, which lie side by side.
     """
-    all_code = {address: item for address, item in objects.items() if type(item) is types.CodeType}
+    all_code = {id(code): code for code in objects[types.CodeType]}
     folder = os.path.dirname(__file__)  # What is here builds the sandbox, and no trial runs that.
-    own_code = [address for address, code in all_code.items() if os.path.dirname(code.co_filename) == folder]
+    own_code = [address for address, code in all_code.items() if code.co_filename.rpartition("/")[0] == folder]
     chosen = {address: all_code[address] for address in (*own_code, *code_in_use) if address in all_code}
     sizes = {address: sys.getsizeof(code) for address, code in chosen.items()}
     place = _malloc(sum(sizes.values()) + len(sizes) * _ALIGNMENT)
@@ -109,7 +119,7 @@ def _gather_code(objects: dict[int, object], code_in_use: Sequence[int]) -> None
     for address, size in sizes.items():
         copies[address] = ctypes.memmove(place, address, size)
         place += size + -size % _ALIGNMENT
-    functions = [item for item in objects.values() if type(item) is types.FunctionType and id(item.__code__) in chosen]
+    functions = [function for function in objects[types.FunctionType] if id(function.__code__) in chosen]
     for holder in (*functions, *(code.co_consts for code in chosen.values())):
         _redirect(holder, copies)
 
