@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic_core import from_json
@@ -15,11 +15,22 @@ from kernelexec.result import Table
 _MOST_PARSED_BYTES = 256 * MIB
 
 
-def read_values(form: str, room: int = _MOST_PARSED_BYTES) -> dict[str, Any]:
+def read_values(form: str) -> dict[str, Any]:
     """It may have `table`, `json`, `chart` or `is_left_out`. This blocks."""
-    encoded = form.encode(errors="replace")
-    if parsed_cost(encoded) > room:
-        return {"is_left_out": True}
+    (values,) = _read_all([form])
+    return values
+
+
+def _read_all(forms: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """They share the room."""
+    room = _MOST_PARSED_BYTES
+    for form in forms:
+        encoded = form.encode(errors="replace")
+        room -= parsed_cost(encoded)
+        yield _parsed(encoded) if room >= 0 else {"is_left_out": True}
+
+
+def _parsed(encoded: bytes) -> dict[str, Any]:
     try:
         values = from_json(encoded, allow_inf_nan=False, cache_strings="keys")
     except ValueError:
@@ -37,9 +48,5 @@ def table_in(values: dict[str, Any]) -> Table | None:
 
 def tables_in(forms: Iterable[str]) -> tuple[list[Table], bool]:
     """And whether any was left out. This blocks."""
-    room = _MOST_PARSED_BYTES
-    found = []
-    for form in forms:
-        found.append(read_values(form, room))
-        room -= parsed_cost(form.encode(errors="replace"))
+    found = list(_read_all(forms))
     return list(filter(None, map(table_in, found))), any(values.get("is_left_out") for values in found)

@@ -12,10 +12,13 @@ from pydantic import BaseModel
 
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.api.keeping.local import LocalKeeper
-from kernelexec.api.session import AsyncSession
+from kernelexec.api.portal import OnOutput
+from kernelexec.api.session import AsyncSession, run_in_session
 from kernelexec.common.languages import LANGUAGES, Language, find_language
 from kernelexec.config.settings import SCOPES
+from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Tools
+from kernelexec.result import Result
 from kernelexec.server import models
 from kernelexec.server.file_store import FileStore
 from kernelexec.server.metrics import Metrics
@@ -95,6 +98,12 @@ class Service:
     def options_for(self, body: models.SandboxWithFiles) -> dict[str, Any]:
         """The keywords for a call or a session."""
         return self.settings_for(body) | self.own_options | {"files": body.uploads()}
+
+    async def run_cell(
+        self, session: AsyncSession, source: Source, on_output: OnOutput | None = None, **changes: Any
+    ) -> Result:
+        """For the other protocols, whose `source` has extras."""
+        return await self.metrics.watch(run_in_session(session, source, changes, on_output))
 
     def session(self, session_id: str, env: dict[str, str] | None = None) -> AsyncSession:
         """It is found on first use."""

@@ -15,7 +15,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kernelexec.api.portal import OnOutput
-from kernelexec.api.session import run_in_session
 from kernelexec.config import values
 from kernelexec.errors import InputError, KernelExecError
 from kernelexec.execution.source import Extras, Source
@@ -78,8 +77,7 @@ async def _execute(request: Request) -> Response:
     source = _source_for(body, sandbox, context_id)
 
     async def run(on_output: OnOutput | None) -> Result:
-        cell = run_in_session(sandbox.session, source, {"language": context.language}, on_output)
-        return await sandbox.service.metrics.watch(cell)
+        return await sandbox.service.run_cell(sandbox.session, source, on_output, language=context.language)
 
     def end() -> None:
         cell.close()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelexec.api.interpreter import run_with_extras
-from kernelexec.api.session import AsyncSession, run_in_session
+from kernelexec.api.session import AsyncSession
 from kernelexec.common.sizes import MIB
 from kernelexec.errors import CapacityError, InputError
 from kernelexec.execution.source import Extras, Source
@@ -107,7 +107,7 @@ async def run_code(service: Service, body: RunCode) -> Reply:
         source = replace(Source.checked(code, body.stdin, body.args, script=True), extras=extras)
         async with run.session() as session:
             await files.put_elsewhere(session)
-            result = await service.metrics.watch(run_in_session(session, source, {}, None))
+            result = await service.run_cell(session, source)
             fetched = await run.fetch(session)
     else:
         options = run.options | {"stdin": body.stdin, "args": body.args, "script": True}
@@ -131,7 +131,7 @@ async def run_jupyter(service: Service, body: RunJupyter) -> Reply:
         for source in sources:
             seconds_left = body.total_timeout - (time.monotonic() - started)
             extras = run.extras(min(body.cell_timeout or seconds_left, seconds_left), body.slack)
-            result = await service.metrics.watch(run_in_session(session, replace(source, extras=extras), {}, None))
+            result = await service.run_cell(session, replace(source, extras=extras))
             cells.append(_cell_report(result))
             has_failed = result.status == Status.TIMEOUT or result.state_lost
             status, message = run.verdict(result, has_failed=has_failed)

@@ -11,7 +11,7 @@ from kernelexec import __version__
 from kernelexec.api import jupyter_messages
 from kernelexec.api.jupyter_messages import Content
 from kernelexec.api.portal import OnOutput
-from kernelexec.api.session import AsyncSession, run_in_session
+from kernelexec.api.session import AsyncSession
 from kernelexec.errors import InputError, KernelExecError
 from kernelexec.execution.source import Extras, Source
 from kernelexec.result import Chunk, Result
@@ -86,7 +86,7 @@ class Answerer:
     async def _run(self, code: object, on_output: OnOutput | None) -> Result:
         extras = Extras(seconds=self._service.longest_cell_seconds, attaches=False, table_cells=0)
         source = replace(Source.checked(code), extras=extras)
-        return await self._service.metrics.watch(run_in_session(self._session, source, {}, on_output))
+        return await self._service.run_cell(self._session, source, on_output)
 
     async def _execute(self, content: Content, publish: Publish) -> Content:
         code = content.get("code", "")
