@@ -204,3 +204,14 @@ def test_showing_a_value_does_not_change_how_later_ones_print(spares):
     with kernelexec.Interpreter(spares=spares, language="r") as box:
         result = box.run(f"{code}\n2; cat(getOption('repr.plot.width')); library(tibble); print(tibble(b = 2))")
     assert result.stdout.startswith("  a\n1 1\n3# A tibble: 1 × 1\n")
+
+
+def test_the_plots_of_forked_workers_all_come_back(box):
+    code = "invisible(parallel::mclapply(1:4, function(n) { plot(seq_len(n)); dev.off() }, mc.cores = 2))"
+    result = box.run(code, language="r")
+    assert len({image.data for image in result.images}) == 4
+
+
+def test_a_cell_can_remove_the_folder_for_pages(box):
+    result = box.run("unlink('/run/r-pages', recursive = TRUE); 1 + 1; cat('after')", language="r")
+    assert (result.status, result.output) == ("ok", "[1] 2\nafter")

@@ -196,3 +196,15 @@ def test_changing_a_copy_of_one_of_rs_own_values_leaves_it_alone(box):
     code = "x <- letters; x[1] <- 'z'; f <- sd; body(f) <- 1; cat(x[1], letters[1], f(1:3), sd(c(1, 1)))"
     box.warm(code, language="r")
     assert box.run(code, language="r").output == "z a 1 0"
+
+
+def test_dropping_a_list_of_the_templates_frees_what_the_cell_put_in_it(box):
+    code = """
+import gzip, logging
+logging.basicConfig(stream=gzip.open('log.gz', 'wt'))
+logging.warning('kept')
+logging.root.handlers = []
+print(gzip.open('log.gz', 'rt').read(), end='')
+"""
+    box.warm(code)
+    assert box.run(code).output == "WARNING:root:kept\n"

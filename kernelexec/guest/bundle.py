@@ -10,6 +10,8 @@ import sys
 from _frozen_importlib import ModuleSpec
 from _frozen_importlib_external import PathFinder, SourceFileLoader, spec_from_file_location
 
+from .constants import PACKAGES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -48,9 +50,10 @@ def start() -> None:
 
 
 def _has_other_modules() -> bool:
-    python_path = os.environ.get("PYTHONPATH", "").split(":")
+    if os.environ.get("PYTHONPATH", PACKAGES) != PACKAGES or os.path.exists(PACKAGES):
+        return True
     user_site = getattr(sys.modules.get("site"), "USER_SITE", None) or ""
-    return any(map(os.path.exists, python_path)) or (os.path.isdir(user_site) and bool(os.listdir(user_site)))
+    return os.path.isdir(user_site) and bool(os.listdir(user_site))
 
 
 def stop() -> None:

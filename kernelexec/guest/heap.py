@@ -1,10 +1,11 @@
 """Arranges a process's memory so that its forks cost less. A fork pays for each page that it first writes to."""
 
 import ctypes
+import enum
 import gc
-import itertools
 import mmap
 import os
+import re
 import sys
 import types
 import weakref
@@ -29,8 +30,13 @@ _ALIGNMENT = 16
 _Allocator = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
 _malloc, _sbrk = _Allocator(("malloc", libc)), _Allocator(("sbrk", libc))
 _python_malloc = _Allocator(("PyObject_Malloc", ctypes.pythonapi))
-# These last as long as their module does, though something may hold a weak reference to one.
-_PARTS_OF_MODULES = (type, types.CodeType, types.FunctionType, types.ModuleType)
+# What modules are made of. None of these does anything as it is freed.
+_PARTS_OF_MODULES = (
+    type, types.CodeType, types.FunctionType, types.CellType, types.ModuleType, types.BuiltinFunctionType,
+    enum.Enum, re.Pattern, weakref.ref,
+)  # fmt: skip
+_PLAIN_CONTAINERS = (tuple, frozenset, dict)
+_CAN_HOLD_OBJECTS = 1 << 14  # Py_TPFLAGS_HAVE_GC.
 
 
 def prepare_for_forks(code_in_use: Sequence[int] = ()) -> None:
@@ -85,16 +91,20 @@ def _all_objects() -> _ByType:
 
 
 def _make_immortal(objects: _ByType) -> None:
-    """Merely using an object changes its reference count, unless it is immortal (PEP 683).
-
-    Those whose end could be noticed are left alone.
-    """
+    """Merely using an object changes its reference count, unless it is immortal (PEP 683)."""
     immortal_count = ctypes.c_ssize_t.from_address(id(None)).value
-    for kind, items in objects.items():
-        if not issubclass(kind, _PARTS_OF_MODULES):
-            items = [] if hasattr(kind, "__del__") else list(itertools.filterfalse(weakref.getweakrefcount, items))
-        for count in map(ctypes.c_ssize_t.from_address, map(id, items)):
+    for kind in filter(_lasts_unnoticed, objects):
+        for count in map(ctypes.c_ssize_t.from_address, map(id, objects[kind])):
             count.value = immortal_count
+
+
+def _lasts_unnoticed(kind: type) -> bool:
+    """Not so a list or an ordinary instance. A cell may put its own objects in one, and then drop it to free them."""
+    if hasattr(kind, "__del__"):
+        return False
+    is_descriptor = hasattr(kind, "__get__") and kind is not types.MethodType
+    is_leaf = not kind.__flags__ & _CAN_HOLD_OBJECTS and not kind.__weakrefoffset__
+    return is_descriptor or is_leaf or kind in _PLAIN_CONTAINERS or issubclass(kind, _PARTS_OF_MODULES)
 
 
 def _number_types(objects: _ByType) -> None:

@@ -64,7 +64,7 @@ def _run_apart(kernel: CellKernel) -> None:
         return
     faulthandler.dump_traceback_later(_LONGEST_SECONDS, exit=True)
     linux.mount_proc("/proc")
-    for folder in (WORKSPACE, "/run", "/tmp"):
+    for folder in (WORKSPACE, "/run", "/tmp", "/home/user"):
         linux.mount_tmpfs(folder, "")
     kernel.practise()
     _serve_one_cell(kernel)

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-_ANY_FILE = io.IOBase.__mro__[1]  # The same as IOBase, but a check against it fills no cache in each of its subclasses.
 _BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 # Extension modules that may write their files only when their objects are freed.
 _WRITERS_ON_FREE = {"h5py", "netCDF4", "tables", "_dbm", "_gdbm", "duckdb"}
@@ -64,7 +63,7 @@ def _is_finalized(kind: type) -> bool:
     module = str(kind.__module__)
     source = getattr(sys.modules.get(module), "__file__", None) or ""
     is_users = module == "__main__" or source.startswith("/work/")
-    return is_users or issubclass(kind, _ANY_FILE) or module.partition(".")[0] in _FINALIZED_MODULES
+    return is_users or issubclass(kind, io.IOBase) or module.partition(".")[0] in _FINALIZED_MODULES
 
 
 def _depth(file: io.IOBase) -> int:

@@ -75,7 +75,7 @@ end_cell <- function(last, ok) {
   if (!ok) for (level in seq_len(sink.number())) sink()
   if (last) close_pages() else end_pages()
   if (last || !ok) for (device in setdiff(grDevices::dev.list(), own_devices())) grDevices::dev.off(device)
-  if (plots$devices > 0L) publish("pages", "")
+  publish("pages", "")
   plots$saved <- list()
 }
 
@@ -154,6 +154,7 @@ rehearse <- function() {
 
 enter <- function(seed) {
   tempdir(check = TRUE)
+  plots$kernel_pid <- Sys.getpid()
   # R would seed itself from the clock and the pid, which is the same in every sandbox.
   set.seed(seed)
   saving$options_at_start <- as.list(.Options)

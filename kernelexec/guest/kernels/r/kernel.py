@@ -57,7 +57,7 @@ class RKernel(CellKernel):
         super().warm_up()
         with tempfile.NamedTemporaryFile("w") as file:
             print(self.rehearsal, file=file, flush=True)
-            self.rehearse(Path(file.name))
+            self._rehearse_expression(file.name)
         self._r.prepare_for_forks(self._helpers["samples"])
 
     def find_new_packages(self) -> None:
@@ -74,10 +74,13 @@ class RKernel(CellKernel):
         self._helpers["enter"](int.from_bytes(os.urandom(4)) % _LARGEST_SEED)
 
     def rehearse(self, path: Path) -> None:
-        self._evaluate("parse_call", str(path))
+        self._rehearse_expression(str(path))
+        self._evaluate("end_call", False, True)
+
+    def _rehearse_expression(self, path: str) -> None:
+        self._evaluate("parse_call", path)
         self._evaluate("expression_call", 1)
         self._helpers["rehearse"]()
-        self._evaluate("end_call", False, True)
 
     def add_tool(self, name: str, description: str) -> None:
         self._helpers["add_tool"](name)

@@ -27,7 +27,8 @@ class Pages:
         self._drawn_before, self._drawn = self._drawn, set()
 
     def finished(self) -> Iterator[dict[str, str]]:
-        for page in sorted(FOLDER / name for name in os.listdir(FOLDER) if name.endswith(".png")):
+        names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else ()
+        for page in sorted(FOLDER / name for name in names if name.endswith(".png")):
             data = page.read_bytes()
             if not data:  # A page is empty until it is finished.
                 continue
