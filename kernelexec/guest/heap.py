@@ -27,6 +27,8 @@ _MOST_FILLED_BYTES = 2**22
 # object's first field, the count, and a code object is one block that nothing inside it points to.
 _KNOWN_VERSIONS = ((3, 12), (3, 13))
 _ALIGNMENT = 16
+_LARGEST_SMALL_BYTES, _BLOCKS_A_MEGABYTE = 512 - sys.getsizeof(b""), 2000
+_kept: list[bytes] = []
 _Allocator = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
 _malloc, _sbrk = _Allocator(("malloc", libc)), _Allocator(("sbrk", libc))
 _python_malloc = _Allocator(("PyObject_Malloc", ctypes.pythonapi))
@@ -37,6 +39,15 @@ _PARTS_OF_MODULES = (
 )  # fmt: skip
 _PLAIN_CONTAINERS = (tuple, frozenset, dict)
 _CAN_HOLD_OBJECTS = 1 << 14  # Py_TPFLAGS_HAVE_GC.
+
+
+def reserve(megabytes: int) -> None:
+    """Have Python take so much room for its objects now, in one piece, which huge pages can later cover.
+
+    Taken bit by bit during imports, it would lie between the libraries that they load.
+    """
+    blocks = [bytes(_LARGEST_SMALL_BYTES) for _ in range(megabytes * _BLOCKS_A_MEGABYTE)]
+    _kept.extend(blocks[:: _BLOCKS_A_MEGABYTE // 2])  # Python would give back a megabyte that had nothing in it.
 
 
 def prepare_for_forks(code_in_use: Sequence[int] = ()) -> None:

@@ -20,6 +20,7 @@ MOUNT = Path("/sys/fs/cgroup")
 HOST_LEAF = "kernelexec-host"
 _log = logging.getLogger(__name__)
 _SYSTEMD_SECONDS = 20
+_LONGEST_FILE = 16 * KIB
 _RECLAIMABLE = {
     True: re.compile(rb"(?m)^(?:active_file|inactive_file|slab_reclaimable) (\d+)"),
     False: re.compile(rb"(?m)^total_(?:active_file|inactive_file) (\d+)"),
@@ -56,8 +57,12 @@ def own_path() -> str | None:
 
 
 def read(path: str | Path) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    """One of Linux's own short files. A file object would cost more than the reading."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _LONGEST_FILE)
+    finally:
+        os.close(descriptor)
 
 
 def physical_memory() -> int:

@@ -9,9 +9,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ... import heap
 from ...site.import_hooks import PatchingFinder
 from .patches import PATCHES, REFRESHES, WARM_UPS, standard_library
 from .preloaded import Preloaded
+
+_MEGABYTES_OF_OBJECTS = 38  # A little less than the data libraries come to.
 
 
 def _warm_up(name: str) -> None:
@@ -32,6 +35,8 @@ class Libraries:
         self._template_cpus = os.environ["OPENBLAS_NUM_THREADS"]
 
     def preload(self, names: list[str]) -> None:
+        if names:
+            heap.reserve(_MEGABYTES_OF_OBJECTS)
         # One at a time, so that each is seen to import what it shares with the others.
         for name in names:
             with self.preloaded.hiding():
