@@ -13,7 +13,7 @@ from .kernels.base import load_kernel
 
 def _import_as_a_start_does() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Every kernel is given it.
-    for program in ("launcher", "template", "container_init", "kernels.unforked"):
+    for program in ("launcher", "template", "trial", "container_init", "kernels.unforked"):
         importlib.import_module(f"{__package__}.{program}")
     for language in ("python", "bash"):  # R's kernel needs few others, and to load it starts R.
         with contextlib.suppress(ImportError):  # The image need not have it.

@@ -14,11 +14,11 @@ import select
 import socket
 import sys
 
-from . import heap, join, linux, seccomp, supervisor, trial, wire
+from . import heap, join, linux, seccomp, supervisor, wire
 from .constants import SUPERVISED, TEMPLATE_IS_READY
-from .kernels.base import CellKernel, load_kernel
 
 _READ_SIZE = 4096
+_MEGABYTES_OF_OBJECTS = 14  # About what any kernel comes to.
 
 
 def _threads_at_fork() -> int:
@@ -31,7 +31,7 @@ def _threads_at_fork() -> int:
 
 
 class _Forker:
-    def __init__(self, channel: socket.socket, kernel: CellKernel) -> None:
+    def __init__(self, channel: socket.socket, kernel: supervisor.LoadedKernel) -> None:
         self._channel = channel
         self._kernel = kernel
         self._pid_namespace = linux.PidNamespace()
@@ -95,6 +95,11 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     variables = dict(os.environ)
     gc.disable()
+    if template["is_warmed_up"]:
+        heap.reserve(_MEGABYTES_OF_OBJECTS)
+    from . import trial  # Only now, as these two import most of what that room is for.
+    from .kernels.base import load_kernel
+
     kernel = load_kernel(language)
     if template["is_warmed_up"]:
         kernel.preload(template["libraries"])
