@@ -38,7 +38,9 @@ def docker_tag():
     if not (shutil.which("docker") and engine_is_there("docker")):
         return None
     with kernelexec.Interpreter(runtime="docker", spares=0) as box:
-        return f"localhost/kernelexec:{box.run('').environment['image'][-12:]}"
+        digest = box.run("").environment["image"][-12:]
+    listing = ["docker", "images", "--format={{.Repository}}:{{.Tag}}", f"localhost/kernelexec:{digest}*"]
+    return subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()[0]
 
 
 # With the font cache in place, as a cell has it.
