@@ -22,7 +22,7 @@ open_pages <- function(width = NULL, height = NULL, pointsize = NULL, bg = NULL,
   given <- Filter(length, list(width = width, height = height, pointsize = pointsize, bg = bg, res = res))
   plots$settings <- utils::modifyList(c(plots$options, units = units), given)
   # Forked workers count their devices alike, and would overwrite each other's pages.
-  worker <- if (Sys.getpid() == plots$kernel_pid) "" else sprintf("-%07d", Sys.getpid())
+  worker <- if (identical(Sys.getpid(), plots$kernel_pid)) "" else sprintf("-%07d", Sys.getpid())
   file <- sprintf("%s/%06d-%%06d%s.png", pages, plots$devices, worker)
   do.call(grDevices::png, c(list(file, type = "cairo"), plots$settings))
   grDevices::dev.control("enable") # For dev.copy() and recordPlot().
