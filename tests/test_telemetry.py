@@ -89,14 +89,39 @@ import kernelexec
 exporter, provider = InMemorySpanExporter(), TracerProvider()
 provider.add_span_processor(SimpleSpanProcessor(exporter))
 trace.set_tracer_provider(provider)
-with kernelexec.Interpreter() as box, trace.get_tracer("app").start_as_current_span("app"):
-    box.run(f"same(text={sys.argv[1]!r}); exit(3)", tools={"same": lambda text: text})
+exec(sys.argv[1])
 print(json.dumps([json.loads(span.to_json()) for span in exporter.get_finished_spans()]))
+"""
+A_CALL = f"""
+with kernelexec.Interpreter() as box, trace.get_tracer("app").start_as_current_span("app"):
+    box.run("same(text='{SECRET}'); exit(3)", tools=dict(same=lambda text: text))
+"""
+A_SERVED_SESSION = f"""
+from starlette.testclient import TestClient
+from kernelexec.server.app import create_app
+
+with TestClient(create_app(kernelexec.AsyncInterpreter(), "t"), headers=dict(authorization="Bearer t")) as client:
+    session = client.post("/v1/sessions", json=dict()).json()["id"]
+    client.put("/v1/sessions/" + session + "/files/{SECRET}.txt", content=b"1").raise_for_status()
+print(session)
 """
 
 
+def traced(program):
+    """The lines that it printed, of which the last has its spans."""
+    done = subprocess.run([sys.executable, "-c", TRACED, program], capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()
+
+
+def test_a_servers_spans_hold_no_sessions_id_and_no_files_name():
+    session, spans = traced(A_SERVED_SESSION)
+    assert "kernelexec.session.open" in spans
+    assert session not in spans
+    assert SECRET not in spans
+
+
 def test_spans_hang_below_the_callers_own():
-    printed = subprocess.run([sys.executable, "-c", TRACED, SECRET], capture_output=True, text=True, check=True).stdout
+    (printed,) = traced(A_CALL)
     spans = {span["name"]: span for span in json.loads(printed)}
     names = {span["context"]["span_id"]: name for name, span in spans.items()}
     parents = {name: names.get(span["parent_id"]) for name, span in spans.items()}

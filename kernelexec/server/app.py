@@ -104,6 +104,8 @@ def create_app(
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        # FastAPI's own spans and records would hold each path, with its session's id and file's name.
+        telemetry={"tracing": False, "logs": False},
     )
     add_error_handlers(app)
     # The dependency only puts the token in the schema. RequestGuard does the checking.
