@@ -93,3 +93,21 @@ def test_hiding_the_cells_file_leaves_no_trace(box):
     with box.session(language="bash") as session:
         cells = ("# nothing", "(echo a)", "f() { :; }", "f; echo $LINENO; trap -p DEBUG")
         assert [session.run(cell).output for cell in cells] == ["", "a\n", "", "1\n"]
+
+
+@pytest.mark.parametrize(
+    ("env", "cell", "printed"),
+    [
+        ({"POSIXLY_CORRECT": "1"}, "[[ -o posix ]] && printenv POSIXLY_CORRECT", "1\n"),
+        ({"SHELLOPTS": "posix:noglob"}, "[[ -o posix ]] && bash -c 'echo /usr*'", "/usr*\n"),
+        ({"BASH_ENV": "/work/rc"}, "echo $((++count))", "42\n"),
+    ],
+)
+def test_the_variables_that_bash_starts_by_are_obeyed(box, env, cell, printed):
+    options = {"language": "bash", "env": env, "files": {"rc": "count=41"}}
+    assert box.run(cell, **options).output == printed
+    with box.session(**options) as session:
+        assert session.run(cell).output == printed
+        session.run("count=7")
+        with session.fork(1)[0] as branch:
+            assert (branch.run("echo $count").output, branch.lost) == ("7\n", [])

@@ -24,7 +24,7 @@ from ..snapshots.steps import SavedState, SaveState
 from ..snapshots.worker import Attempt
 from ..standard_input import STDIN_FILE
 from ..streams import set_aside
-from . import patches, state
+from . import patches, startup, state
 from .interrupting import RECHECK_SECONDS, Interruption
 
 _HERE = Path(__file__).parent
@@ -74,6 +74,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._is_interruptible = False
         self._interruption: Interruption | None = None
         self._has_kernels_trap = False  # For interrupts. What a cell's own trap starts must be let finish.
+        self._has_run_cell = False
+        self._is_restored = False
         self._cell_path = Path()
         self._hidden_file: BinaryIO | None = None
         self.bashwrapper = self  # bash_kernel's completion calls its `run_command`.
@@ -137,6 +139,7 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         return lambda _: SavedState({"items": items}, [name for name, _ in items if name.isidentifier()])
 
     def restore_state(self, part: Part, journal: Journal, lost: dict[str, str]) -> None:
+        self._is_restored = True
         items = state.without_masked(part, lost)
         self._files.script.write_bytes(state.script_for(items))
         failed = self._output_of(f"builtin source {self._files.script}").split()
@@ -147,12 +150,15 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
         self._cell_path = cell.path
         if self._hidden_file:
             self._hidden_file.close()
+        first = "" if self._has_run_cell else startup.commands(reads_file=not self._is_restored)
+        self._has_run_cell = True
         if cell.is_last and not self._shell:
+            self._prelude += f"{first}\n"
             if not cell.is_script:
                 self._prelude += f"{_HIDE_CELL}\n"
             self._spawn([str(cell.path), *cell.args])  # With nothing to keep, the cell simply is a script.
         else:
-            self._tell_shell(_command_for(cell))
+            self._tell_shell(first + _command_for(cell))
             self._has_kernels_trap = True
         self._is_interruptible = True
         self.started()
@@ -190,7 +196,8 @@ class PipedBashKernel(CellKernel, BashKernel):  # type: ignore[misc]
 
     def _spawn(self, arguments: list[str], *descriptors: int, stdin: int | None = None) -> None:
         self._files.prelude.write_text(self._prelude)
-        env = {} if self._files.saved_state.exists() else os.environ  # A saved state knows which variables were unset.
+        # A saved state knows which variables were unset.
+        env = {} if self._files.saved_state.exists() else startup.other_variables()
         self._shell = subprocess.Popen(
             ["bash", *arguments],
             stdin=stdin,

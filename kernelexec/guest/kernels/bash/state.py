@@ -5,6 +5,7 @@ import os
 import shlex
 
 from ..snapshots.parts import Part
+from . import startup
 
 Item = tuple[str, str]
 _OWN_PREFIX = "__kernel_"
@@ -19,7 +20,8 @@ def items_in(description: bytes) -> list[Item]:
     exported = {name: text for kind, name, text in records if kind == "exported"}
     # What the shell was started with comes from whoever resumes the session.
     unchanged = {name for name, value in os.environ.items() if exported.get(name) == value}
-    unset = [name for name in os.environ if name not in exported and name.isidentifier() and name.isascii()]
+    missing = [name for name in startup.other_variables() if name not in exported]
+    unset = [name for name in missing if name.isidentifier() and name.isascii()]
     items = [(name, f"builtin unset -v {name}") for name in unset]
     for kind, name, text in records:
         is_kernels = name.startswith(_OWN_PREFIX) or (name in _OWN_FUNCTIONS and _OWN_PREFIX in text)
