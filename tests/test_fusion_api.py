@@ -67,6 +67,14 @@ def test_a_wrong_program_fails(server, code, options, status, return_code, words
     assert words in ran["stderr"]
 
 
+@pytest.mark.parametrize("fetch_files", [[], ["/tmp/out"]])
+def test_a_program_has_all_its_output_from_before_its_timeout_and_none_from_after(server, fetch_files):
+    code = "import time\nfor n in range(5000): print(n)\ntry: time.sleep(9)\nexcept BaseException: print('late')"
+    ran = run(server, code, run_timeout=1, fetch_files=fetch_files)["run_result"]
+    assert (ran["status"], ran["stderr"]) == ("TimeLimitExceeded", "")
+    assert ran["stdout"].split() == [str(n) for n in range(5000)]
+
+
 def test_files_go_in_and_come_back_by_any_path(server):
     files = {"a/b": encoded(b"\xff1"), "/tmp/c": encoded(b"2"), "skipped": None}
     reply = run(

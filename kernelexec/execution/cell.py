@@ -117,8 +117,11 @@ async def drive(
 
     if reply.done():
         run.outcome = _own_outcome(reply.result(), kernel, cell)
-    else:
+    elif cell.source.extras.has_grace or stop_request.done():
         await _interrupt(run, kernel, reply, was_requested=stop_request.done())
+    else:
+        run.was_interrupted = run.is_still_running = True
+        run.outcome = outcome.timed_out(cell.budget_seconds, cell.code, line=None)
     run.has_begun = kernel.has_begun
     run.faults = _faults_in(reply)
     return run

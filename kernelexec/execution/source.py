@@ -25,6 +25,7 @@ class Extras:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # For this cell alone.
     seconds: float | None = None  # In place of `timeout`. It may be below `min_timeout`.
     excused_seconds: float = 0  # Time spent waiting for a CPU puts the deadline off, by at most this.
+    has_grace: bool = True  # Without, it is killed at its deadline, and not interrupted first.
     attaches: bool = True
     table_cells: int | None = None  # In place of `max_table_cells`.
     imitates_e2b: bool = False  # The listener gets each display's values: of lists, dicts and charts too.

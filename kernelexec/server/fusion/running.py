@@ -101,7 +101,8 @@ async def run_code(service: Service, body: RunCode) -> Reply:
         files.in_workspace[_TESTS_FILE] = code.encode()
         code, language = _RUN_TESTS, "python"
     run = _Run(service, language, body.memory_mb, files)
-    extras = run.extras(body.run_timeout, body.slack)
+    # A program that caught an interrupt could print its answer after the deadline.
+    extras = replace(run.extras(body.run_timeout, body.slack), has_grace=False)
     fetched = {}
     if files.need_session:
         source = replace(Source.checked(code, body.stdin, body.args, script=True), extras=extras)
