@@ -47,6 +47,21 @@ def command(http, script):
     return http.post("/process.Process/Start", content=start, headers={"Content-Type": rpc.STREAM_TYPE}).content
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("/execute", {"code": "1", "language": "js"}, "does not support the language 'js'"),
+        ("/contexts", {"language": "java"}, "does not support the language 'java'"),
+        ("/contexts", {"cwd": "/usr/new"}, "'/usr/new': it is read-only"),
+    ],
+)
+def test_a_refused_cell_has_the_status_whose_words_the_js_sdk_shows(shared, path, body, words):
+    with sandbox(shared) as (_, http):
+        refusal = http.post(path, json=body)
+    assert refusal.status_code == 404
+    assert words in refusal.text
+
+
 def test_a_sandbox_opens_only_to_its_own_token(shared):
     with sandbox(shared) as (made, http), sandbox(shared) as (other, _):
         assert lines_of(http.post("/execute", json={"code": "6 * 7"}))[1]["text"] == "42"

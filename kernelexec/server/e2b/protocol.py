@@ -31,6 +31,7 @@ from kernelexec.server.wire_protocol import ANY_METHOD, STATE_KEY, Tokens, WireP
 _CONTROL_PATHS = re.compile(r"(?s)(/v[23])?/(sandboxes|snapshots|templates|volumes|secrets|teams|events)(/.*)?")
 _SANDBOX_HOST = re.compile(r"(?P<port>\d+)-(?P<id>[0-9a-f]{48})\.")
 _OWN_PORTS = ("49983", "49999")  # Where E2B's daemons listen.
+_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED)
 _FILE_STATUSES = {
     errno.ENOENT: HTTPStatus.NOT_FOUND,
     errno.EEXIST: HTTPStatus.CONFLICT,
@@ -177,7 +178,8 @@ class E2bProtocol(WireProtocol):
         if rpc.is_rpc(connection):
             return rpc.failure(connection, status, message)
         if connection.scope["path"].startswith(("/execute", "/contexts")):
-            return PlainTextResponse(message, status)
+            # Of a refusal, the JS SDK shows the words only with this status.
+            return PlainTextResponse(message, HTTPStatus.NOT_FOUND if status in _REFUSALS else status)
         return json_response({"code": status, "message": message}, status)
 
 
