@@ -149,6 +149,15 @@ def test_a_session_keeps_its_state_after_leaking_every_descriptor(box, language)
 
 
 @pytest.mark.semantics
+def test_an_r_cell_that_has_leaked_every_descriptor_still_shows_its_plots_and_values(box):
+    set_up, leak, _ = LEAKS["r"]
+    with box.session(language="r", open_files=300) as session:
+        result = session.run(f"{set_up}; plot(1); try({leak}, silent = TRUE); 42L")
+    assert (result.status, len(result.images)) == ("ok", 1)
+    assert "[1] 42" in result.output
+
+
+@pytest.mark.semantics
 def test_files_leave_room_in_memory_for_the_cell_that_deletes_them(box, limited):
     with box.session(memory="400MiB", language="bash", max_attachments=0, **limited) as session:
         assert "272 MiB that its memory limit of 400 MiB leaves" in session.run("head -c 1G /dev/zero > f").output

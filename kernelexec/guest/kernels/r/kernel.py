@@ -101,6 +101,7 @@ class RKernel(CellKernel):
         self.started()
         is_parsed = self._evaluate("parse_call", str(cell.path))
         is_ok = is_parsed and self._run_expressions(cell)
+        self.descriptor_reserve.release()
         self._r.forget_interrupts()
         outcome = Outcome() if is_ok else self._failure()
         if cell.is_script and not is_parsed:  # Only Rscript itself runs as far as a syntax error, and words it so.

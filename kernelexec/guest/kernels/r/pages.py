@@ -27,7 +27,10 @@ class Pages:
         self._drawn_before, self._drawn = self._drawn, set()
 
     def finished(self) -> Iterator[dict[str, str]]:
-        names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else ()
+        try:
+            names = os.listdir(FOLDER)
+        except OSError:  # The cell has removed it, or has left no descriptor. In that case, the pages wait for its end.
+            return
         for page in sorted(FOLDER / name for name in names if name.endswith(".png")):
             data = page.read_bytes()
             if not data:  # A page is empty until it is finished.
