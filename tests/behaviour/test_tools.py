@@ -83,17 +83,24 @@ def test_results_must_be_json_and_bounded(box):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_sixteen_calls_run_side_by_side_and_no_more(box, is_async):
     running, peaks = set(), []
+    sixteen_have_begun = threading.Event()  # The first calls wait for it, however slowly a busy sandbox makes them.
 
-    def plain(n):
+    def begin(n):
         running.add(n)
         peaks.append(len(running))
+        if len(running) >= 16:
+            sixteen_have_begun.set()
+
+    def plain(n):
+        begin(n)
+        sixteen_have_begun.wait(10)
         time.sleep(0.3)
         running.discard(n)
         return n
 
     async def awaited(n):
-        running.add(n)
-        peaks.append(len(running))
+        begin(n)
+        await asyncio.to_thread(sixteen_have_begun.wait, 10)
         await asyncio.sleep(0.3)
         running.discard(n)
         return n
