@@ -1,4 +1,4 @@
-"""The variables that Bash obeys as it starts. They would upset the kernel's own set-up, so they take effect after it."""
+"""The variables that Bash obeys as it starts. They would upset the kernel's own set-up, so they come after it."""
 
 import os
 import shlex
