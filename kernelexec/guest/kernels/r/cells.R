@@ -129,13 +129,25 @@ complete <- function(line) {
   c(word, utils:::.retrieveCompletions())
 }
 
+# Each function of a package is unpacked from the disk on its first use. With all of stats and utils unpacked here,
+# a cell's every full collection would take half as long again.
+unpack_common_functions <- function() {
+  for (package in c("base", "grDevices")) eapply(asNamespace(package), force, all.names = TRUE)
+  teeth <- datasets::ToothGrowth
+  model <- stats::lm(len ~ supp + dose, teeth)
+  lines <- utils::capture.output(utils::write.csv(teeth))
+  utils::capture.output(
+    utils::str(utils::read.csv(text = lines)), summary(teeth), utils::tail(teeth), stats::cor(teeth$len, teeth$dose),
+    stats::aggregate(len ~ supp, teeth, stats::sd), summary(model), stats::predict(model, teeth)
+  )
+}
+
 preload <- function(libraries) {
   # Or each fork would compile them for itself.
   own <- environment(preload)
   for (name in ls(own)) if (typeof(own[[name]]) == "closure") own[[name]] <- compiler::cmpfun(own[[name]])
   preload_hidden(function() {
-    # Each function of a package is unpacked from the disk on its first use.
-    for (package in c("base", "utils", "stats", "grDevices")) eapply(asNamespace(package), force, all.names = TRUE)
+    unpack_common_functions()
     present <- vapply(c("repr", "IRdisplay", libraries), requireNamespace, TRUE, quietly = TRUE)
     for (value in list(1.5, "warm", utils::head(datasets::iris), diag(2L), table(1L), list(1L))) rich_forms(value)
     if (isTRUE(present["ggplot2"])) warm_up_ggplot()
