@@ -53,18 +53,26 @@ class ignoring:
         return True
 
 
-@contextlib.contextmanager
-def span(name: str, **attributes: str | int | float) -> Iterator[dict[str, Any]]:
-    """A span around the block. What the block puts in the dictionary becomes attributes too."""
+def _is_tracing() -> bool:
     # A program that has set up tracing has imported the API, so the others need not wait for that import.
     if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
-        yield {}
-        return
+        return False
     try:
         from opentelemetry import trace
     except ImportError:
+        return False
+    # FastAPI imports it for every server, and even a span that goes nowhere takes time.
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+@contextlib.contextmanager
+def span(name: str, **attributes: str | int | float) -> Iterator[dict[str, Any]]:
+    """A span around the block. What the block puts in the dictionary becomes attributes too."""
+    if not _is_tracing():
         yield {}
         return
+    from opentelemetry import trace
+
     tracer = trace.get_tracer("kernelexec")
     with tracer.start_as_current_span(
         f"kernelexec.{name}", record_exception=False, set_status_on_exception=False
