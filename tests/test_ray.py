@@ -68,6 +68,9 @@ def story():
             with pytest.raises(ZeroDivisionError):
                 box.run("echo; sleep 69.25", language="bash", on_output=lambda _: 1 / 0)
             assert eventually(lambda: not processes_with("69.25"))
+            with pytest.raises(kernelexec.RemoteError, match="may have run"):
+                box.run("echo; sleep 60", language="bash", on_output=lambda _: actors()[0].kill())
+            assert box.run("print(1)").output == "1\n", "an actor that Ray has restarted is used again"
 
             head, worker = node_of(result), start_node()
             assert eventually(lambda: len(nodes_used(box)) == 2, 90), "a node that joins is used"

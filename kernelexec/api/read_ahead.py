@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import MIB, machine_cpus
+from kernelexec.export.entries import Output
 from kernelexec.result import Result
 
 MOST_BYTES = 128 * MIB  # Of the inputs that wait, and again of the results that have not been read.
@@ -43,9 +44,14 @@ class ReadAhead:
         self._has_changed.set()
 
 
+def _is_text(output: Output) -> bool:
+    return bool(output["output_type"] == "stream")
+
+
 def _size_of(result: Result) -> int:
     texts = len(result.stdout) + len(result.stderr) + len(result.code)
-    return texts + cost_of(result.outputs) + sum(len(attachment.data) for attachment in result.attachments)
+    outputs = sum(len(output["text"]) if _is_text(output) else cost_of(output) for output in result.outputs)
+    return texts + outputs + sum(len(attachment.data) for attachment in result.attachments)
 
 
 def cells_at_once(pool_size: int) -> int:

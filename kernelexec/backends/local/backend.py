@@ -128,9 +128,9 @@ class LocalBackend:
         self, worker: Member, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
     ) -> Result:
         """With plain values, as a worker cannot import the caller's own classes, such as an enum."""
-        changes = settings.model_dump(mode="json", include=set(request.changes))
+        changes = settings.model_dump(mode="json", include=set(request.changes)) if request.changes else {}
         files = {name: upload.plain() for name, upload in request.files.items()}
-        plain = replace(request, changes=changes, files=files)
+        plain = SandboxRequest(changes, files, request.toolbox)
         result: Result = await worker.invoke(None, "call", source=source, request=plain, listener=listener)
         image_id = result.environment["image"]
         if image_id not in self._image_records:  # Now, as the worker may end before the record is asked for.

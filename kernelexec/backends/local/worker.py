@@ -6,17 +6,21 @@ import asyncio
 import logging
 import os
 import socket
-import sys
 from typing import Any
 
 from kernelexec.backends.local.backend import LocalBackend
-from kernelexec.backends.local.channel import Channel
+from kernelexec.backends.nodes.asking import Answerer
+from kernelexec.backends.nodes.channel import Channel
+from kernelexec.backends.nodes.child import from_parent
 from kernelexec.backends.nodes.node import Node
-from kernelexec.common.telemetry import error_name
+from kernelexec.common.threads import call_on
 from kernelexec.config import Settings
 from kernelexec.errors import SandboxError
-from kernelexec.sandbox.descriptors import own
 from kernelexec.sandbox.limits.ledger import Ledger
+
+
+def _failure(name: str) -> SandboxError:
+    return SandboxError(f"A worker process failed ({name}). The cell may have run.")
 
 
 class _Worker(logging.Handler):
@@ -25,44 +29,40 @@ class _Worker(logging.Handler):
     def __init__(self, connection: socket.socket, ledger: int) -> None:
         super().__init__()
         self._ledger = ledger
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._loop = asyncio.get_running_loop()
         self._channel = Channel(connection, self._obey)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(("log", record.name, record.levelno, record.getMessage()))
+        message = ("log", record.name, record.levelno, record.getMessage())
+        call_on(self._loop, self._channel.send, message)
 
     def _obey(self, message: Any) -> None:
         match message:
             case None:
                 os._exit(0)  # Its sandboxes end with it.
+            case ("ask", number, method, arguments):
+                self._answerer.start(number, method, arguments)
+            case ("cancel", number):
+                self._answerer.cancel(number)
             case ("begin", settings, row, log_level):
                 self._begin(settings, row, log_level)
-            case ("ask", number, method, arguments):
-                self._tasks[number] = asyncio.create_task(self._answer(number, method, arguments))
-                self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
-            case ("cancel", number) if number in self._tasks:
-                self._tasks[number].cancel()
 
     def _begin(self, settings: Settings, row: int, log_level: int) -> None:
         log = logging.getLogger("kernelexec")
         log.setLevel(log_level)
         log.addHandler(self)
-        self._node = Node(LocalBackend(settings, Ledger.joined(self._ledger, row)))
+        node = Node(LocalBackend(settings, Ledger.joined(self._ledger, row)))
+        self._answerer = Answerer(node, self._send_after_log, _failure)
 
-    async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
-        try:
-            value = await getattr(self._node, method)(*arguments)
-        except Exception as error:  # The interpreter is waiting for an answer.
-            value = SandboxError(f"A worker process failed ({error_name(error)}). The cell may have run.")
-        self._channel.send(("answer", number, value))
+    def _send_after_log(self, message: Any) -> None:
+        self._loop.call_soon(self._channel.send, message)
 
 
-async def _serve(connection: int, ledger: int) -> None:
-    for descriptor in (connection, ledger):
-        os.set_inheritable(descriptor, False)
-    _Worker(own(socket.socket(fileno=connection)), ledger)
+async def _serve() -> None:
+    connection, (ledger,) = from_parent()
+    _Worker(connection, ledger)
     await asyncio.Event().wait()
 
 
 def main() -> None:
-    asyncio.run(_serve(*map(int, sys.argv[1:3])))
+    asyncio.run(_serve())

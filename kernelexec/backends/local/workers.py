@@ -6,32 +6,29 @@ Each has its own loop, templates and spares. Sessions stay in the interpreter's 
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
-import socket
-import subprocess
-import sys
+import operator
 import time
 from typing import Any
 
 from kernelexec.backends.local.capacity import most_workers
-from kernelexec.backends.local.channel import Channel
-from kernelexec.backends.nodes.member import LinkError, Member
+from kernelexec.backends.nodes.asking import Asker
+from kernelexec.backends.nodes.channel import Channel
+from kernelexec.backends.nodes.child import start_child
+from kernelexec.backends.nodes.member import Member
 from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import KernelExecError, SandboxError
-from kernelexec.sandbox.descriptors import socket_pair
 from kernelexec.sandbox.limits.budget import MemoryBudget
 from kernelexec.sandbox.limits.ledger import Ledger
 
 _log = logging.getLogger(__name__)
-# It finds kernelexec where this process did.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from kernelexec.backends.local.worker import main; main()"
 _COUNTING_SECONDS = 0.5
 CALLS_A_LOOP = 100  # In a second. More would take a third of a loop's time.
 _IDLE_SECONDS = 300
 _CLOSE_SECONDS = _RESTART_SECONDS = 10
+_running_calls = operator.attrgetter("running_calls")
 
 
 class _WorkerLink:
@@ -43,34 +40,13 @@ class _WorkerLink:
         self.row = row
         self._ledger = ledger
         self._tasks = tasks
-        self._numbers = itertools.count()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-        ours, theirs = socket_pair(socket.SOCK_STREAM)
-        with theirs:
-            passed = (theirs.fileno(), ledger.fileno())
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *map(str, passed), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=passed,
-                start_new_session=True,  # Ctrl-C is for the interpreter, which then closes its workers.
-            )
-        self._channel = Channel(ours, self._hear)
+        self._process, connection = start_child("kernelexec.backends.local.worker", ledger.fileno())
+        self._channel = Channel(connection, self._hear)
+        self._asker = Asker(self._channel.send)
         self._channel.send(("begin", settings, row, logging.getLogger("kernelexec").getEffectiveLevel()))
 
     async def ask(self, method: str, *arguments: Any) -> Any:
-        if not self.is_alive:
-            raise LinkError("it had ended")
-        number = next(self._numbers)
-        self._answers[number] = asyncio.get_running_loop().create_future()
-        self._channel.send(("ask", number, method, arguments))
-        try:
-            return await self._answers[number]
-        except asyncio.CancelledError:
-            self._channel.send(("cancel", number))
-            raise
-        finally:
-            del self._answers[number]
+        return await self._asker.ask(method, *arguments)
 
     def _hear(self, message: Any) -> None:
         match message:
@@ -78,8 +54,8 @@ class _WorkerLink:
                 self.kill()
             case ("log", name, level, text):
                 logging.getLogger(name).log(level, "%s", text)
-            case ("answer", number, value) if number in self._answers and not self._answers[number].done():
-                self._answers[number].set_result(value)
+            case ("answer", number, value):
+                self._asker.hear(number, value)
 
     def kill(self) -> None:
         if not self.is_alive:
@@ -89,9 +65,7 @@ class _WorkerLink:
         self._process.kill()
         self._ledger.clear(self.row)
         self._tasks.start(self._reap())
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_exception(LinkError("it ended"))
+        self._asker.end("it ended")
 
     async def _reap(self) -> None:
         await in_thread(self._process.wait)
@@ -118,8 +92,7 @@ class Workers:
         """The worker for a new call, unless the core loop is to run it."""
         self._calls += 1
         self._start_tending()
-        ready = self.ready()[: self._wanted]
-        return min(ready, key=lambda member: member.running_calls, default=None)
+        return min(self.ready()[: self._wanted], key=_running_calls, default=None)
 
     def ready(self) -> list[Member]:
         return [member for member, link in self._links.items() if member.pool_size and link.is_alive]

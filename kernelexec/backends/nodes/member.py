@@ -8,6 +8,7 @@ import secrets
 import time
 from typing import Any, Protocol
 
+from kernelexec.backends.nodes.asking import LinkError
 from kernelexec.backends.nodes.tool_relay import ToolRelay
 from kernelexec.backends.output_queue import relay
 from kernelexec.errors import ClosedError, KernelExecError
@@ -15,10 +16,6 @@ from kernelexec.result import Listener
 
 _log = logging.getLogger(__name__)
 _RETRY_SECONDS = 10
-
-
-class LinkError(KernelExecError):
-    """The node's process has gone, or cannot be reached."""
 
 
 class Link(Protocol):

@@ -1,29 +1,78 @@
-"""A node as an actor of Ray."""
+"""The caller's side of an actor. A call of Ray costs more than the rest of a cell, so each carries all that waits."""
 
 from __future__ import annotations
 
 import asyncio
+import pickle
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kernelexec.backends.local.backend import LocalBackend
-from kernelexec.backends.local.capacity import share_of
-from kernelexec.backends.nodes.member import LinkError
-from kernelexec.backends.nodes.node import Node
-from kernelexec.config import load_settings
+from kernelexec.backends.nodes.asking import Asker
+from kernelexec.backends.ray.actor import NodeActor, Questions
+from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.errors import KernelExecError, RemoteError
 
 _MOST_CALLS_AT_ONCE = 10_000  # The node's own pool is the real limit.
 
 
-class NodeActor(Node):
-    def __init__(self, settings: dict[str, Any], actors: int) -> None:
-        """It is one of so many on its machine."""
-        super().__init__(LocalBackend(share_of(load_settings(**settings), actors)))
+class _Conversation:
+    """It ends with the first failure. An actor that Ray has restarted knows nothing of it."""
+
+    def __init__(self, actor: Any) -> None:
+        self.asker = Asker(self._send)
+        self._actor = actor
+        self._id = secrets.token_hex(8)
+        self._outbox: Questions = []
+        self._is_open = False
+        self._is_flush_due = False
+        self._exchanges = 0  # That are under way.
+        self._tasks = BackgroundTasks()
+        self._tasks.start(self._open())
+
+    async def _open(self) -> None:
+        try:
+            await self._actor.open.remote(self._id)
+        except RayError as error:
+            self.asker.end(type(error).__name__, error)
+        self._is_open = True
+        self._flush_soon()
+
+    def _send(self, message: Any) -> None:
+        """Each is pickled by itself, so that one that cannot be takes no other with it."""
+        kind, number, *question = message
+        self._outbox.append((number, cloudpickle.dumps(question) if kind == "ask" else None))
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if self._is_open and not self._is_flush_due:
+            self._is_flush_due = True
+            self._tasks.start(self._exchange())
+
+    async def _exchange(self) -> None:
+        self._is_flush_due = False
+        is_needed = self._outbox or (self.asker.is_waiting and not self._exchanges)
+        if self.asker.has_ended or not is_needed:
+            return
+        self._exchanges += 1
+        try:
+            for number, answer in await self._send_outbox():
+                self.asker.hear(number, pickle.loads(answer))
+        except Exception as error:  # Or its answers would be awaited for ever.
+            self.asker.end(type(error).__name__, error)
+        finally:
+            self._exchanges -= 1
+        await asyncio.sleep(0)  # The answers free slots, and the calls that take those can go at once.
+        self._flush_soon()
+
+    def _send_outbox(self) -> Any:
+        questions, self._outbox = self._outbox, []
+        return self._actor.exchange.remote(self._id, questions)
 
 
 class RayLink:
@@ -35,19 +84,16 @@ class RayLink:
             num_cpus=0,
             max_restarts=-1,
             max_concurrency=_MOST_CALLS_AT_ONCE,
+            enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )
         self._actor: Any = actor_class.remote(settings, actors)
+        self._conversation: _Conversation | None = None
 
     async def ask(self, method: str, *arguments: Any) -> Any:
-        reference = getattr(self._actor, method).remote(*arguments)
-        try:
-            return await reference
-        except asyncio.CancelledError:
-            ray.cancel(reference)
-            raise
-        except RayError as error:
-            raise LinkError(type(error).__name__) from error
+        if self._conversation is None or self._conversation.asker.has_ended:
+            self._conversation = _Conversation(self._actor)
+        return await self._conversation.asker.ask(method, *arguments)
 
     def kill(self) -> None:
         ray.kill(self._actor)
