@@ -10,7 +10,7 @@ import pytest
 from support import eventually, serving
 
 from kernelexec.errors import CapacityError
-from kernelexec.server.fusion.waiting_line import WaitingLine
+from kernelexec.server.fusion.waiting_line import Ticket, WaitingLine
 
 
 @pytest.fixture(scope="module")
@@ -161,10 +161,10 @@ def test_a_request_that_is_sent_again_has_its_old_place():
         line, order = WaitingLine(), []
 
         async def wait(body, patience):
-            async with line.turn(body, patience):
+            async with line.turn(Ticket.of(body, patience)):
                 order.append(body)
 
-        async with line.turn(b"running", 1):
+        async with line.turn(Ticket.of(b"running", 1)):
             with pytest.raises(CapacityError):
                 await wait(b"first", 0.01)
             gone, *others = (asyncio.create_task(wait(body, 5)) for body in (b"gone", b"second", b"first"))

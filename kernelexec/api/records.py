@@ -29,8 +29,11 @@ async def complete_result(result: Result, source: Source, backend: Backend) -> N
         result.invocation = source.invocation
     else:  # One byte stands for it, as encoding it all would hold up the core loop for nothing.
         result.invocation = without_stdin(replace(source, stdin=source.stdin[:1]).invocation)
-    image_id = result.environment["image"]
+    result.image_record = await image_record_of(result.environment["image"], backend)
+
+
+async def image_record_of(image_id: str, backend: Backend) -> dict[str, Any] | None:
     if not _image_records.get(image_id):
         with ignoring(KernelExecError, _log, "asking for an image's record"):  # Not worth the result.
             _image_records[image_id] = await backend.image_record(image_id)
-    result.image_record = _image_records.get(image_id)
+    return _image_records.get(image_id)

@@ -10,20 +10,22 @@ import signal
 import socket
 import sys
 
-from pydantic import ByteSize, TypeAdapter
+from pydantic import ByteSize, NonNegativeInt, TypeAdapter
 
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.cli import options
 from kernelexec.config.settings import without_none
 from kernelexec.errors import InputError
 
-_KEEP_ALIVE_SECONDS = 75
-_DRAIN_MARGIN_SECONDS = 5  # On top of the longest cell that could be running.
-_BACKLOG = 2048
+_FRONT_PROGRAM = "kernelexec.cli.front"
 
 
 def size(text: str) -> int:
     return TypeAdapter(ByteSize).validate_python(text)
+
+
+def count(text: str) -> int:
+    return TypeAdapter(NonNegativeInt).validate_python(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     parser.add_argument("--ray", metavar="ADDRESS", help="run cells on the nodes of this Ray cluster")
     parser.add_argument("--max-body", type=size, metavar="SIZE", help="the largest request (default: 256MiB)")
+    parser.add_argument("--fronts", type=count, metavar="N", help="processes that answer calls (default: by the load)")
     parser.add_argument("--tenants", metavar="FILE", help="a TOML file of named tokens, with their quotas")
     parser.add_argument("--list-sessions", action="store_true", help="let the server's own token list its sessions")
     options.add_parking(parser)
@@ -39,17 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argparse.Namespace) -> None:
-    import uvicorn
-    from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-
-    from kernelexec.server.app import MAX_BODY, create_app
-    from kernelexec.server.connections import ImpatientProtocol
+    from kernelexec.server.app import create_app
+    from kernelexec.server.fronts.server import BACKLOG, Server
     from kernelexec.server.tenants import load_tenants
-
-    class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await box.portal.call(box.keeper.begin_to_stop())
-            await super().shutdown(sockets)
 
     tenants = load_tenants(arguments.tenants) if arguments.tenants else []
     given = os.environ.get("KERNELEXEC_TOKEN", "").strip()
@@ -57,28 +52,17 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
     chosen = without_none({"max_body": arguments.max_body, "list_sessions": arguments.list_sessions})
     app = create_app(box, token, tenants=tenants, tools=options.given_tools(arguments), **chosen)
     await box.warm()
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,  # Its paths would hold session ids. server/middleware.py logs each request.
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(box.offer_now().settings.max_timeout) + _DRAIN_MARGIN_SECONDS,
-        ws=WebSocketsSansIOProtocol,
-        ws_max_size=arguments.max_body or MAX_BODY,
-        ws_per_message_deflate=False,
-        ws_ping_timeout=None,  # A blocking client answers no ping between its cells.
-        http=ImpatientProtocol,
-    )
+    server = Server(box, app, fronts=arguments.fronts, front_program=_FRONT_PROGRAM, log_level=arguments.log_level)
     host, port = listener.getsockname()[:2]
     if token and not given:
         print(f"Token: {token}", file=sys.stderr)
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A terminal that closes must not cost the sessions.
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    listener.listen(_BACKLOG)
+    listener.listen(BACKLOG)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
     async with box:  # After a second Ctrl-C, uvicorn would not close it.
-        await Server(config).serve([listener])
+        await server.serve([listener])
 
 
 def _bound_socket(host: str, port: int) -> socket.socket:

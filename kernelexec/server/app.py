@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Lifespan, Receive, Scope, Send
 
 from kernelexec import __version__
 from kernelexec.agents.mcp import McpTools
@@ -26,6 +26,7 @@ from kernelexec.execution.toolbox import Tools
 from kernelexec.server import call_routes, file_routes, models, session_routes, snapshot_routes
 from kernelexec.server.e2b.protocol import E2bProtocol
 from kernelexec.server.errors import add_error_handlers
+from kernelexec.server.fusion.grader import Grader
 from kernelexec.server.fusion.protocol import FusionProtocol
 from kernelexec.server.jupyter.protocol import JupyterProtocol
 from kernelexec.server.mcp_outlet import ServerOutlet
@@ -35,9 +36,32 @@ from kernelexec.server.native import NativeProtocol
 from kernelexec.server.policy import ForbiddenError
 from kernelexec.server.service import SERVICE_KEY, Service, TenantService
 from kernelexec.server.tenants import Tenant, check_distinct, checked_token
-from kernelexec.server.wire_protocol import Tokens
+from kernelexec.server.wire_protocol import Tokens, WireProtocol
 
 MAX_BODY = 256 * MIB
+
+
+class Application(RequestGuard):
+    """With what its fronts need."""
+
+    services: Sequence[Service]
+    graders: Mapping[Service, Grader]
+    metrics: Metrics
+
+
+def new_fastapi(lifespan: Lifespan[FastAPI] | None = None) -> FastAPI:
+    app = FastAPI(
+        title="kernelexec",
+        version=__version__,
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        # FastAPI's own spans and records would hold each path, with its session's id and file's name.
+        telemetry={"tracing": False, "logs": False},
+    )
+    add_error_handlers(app)
+    return app
 
 
 def create_app(
@@ -50,7 +74,7 @@ def create_app(
     max_body: int = MAX_BODY,
     idle_timeout: float | None = None,
     list_sessions: bool = False,
-) -> ASGIApp:
+) -> Application:
     """Return the application that `kernelexec serve` runs, for any ASGI server.
 
     Args:
@@ -83,9 +107,11 @@ def create_app(
     services = [Service(box, tenant, metrics, state_dir=state_dirs[tenant.name], **shared) for tenant in tenants]
     mcp_transports = {service: _mcp_transport(service, max_body) for service in services}
     tokens = Tokens(services)
+    graders = {service: Grader(service) for service in services}
     # A server that only passes its requests on to another cannot reach into the sandboxes.
-    kinds = (E2bProtocol, FusionProtocol, JupyterProtocol) if isinstance(box.keeper, LocalKeeper) else ()
-    others = [kind(tokens) for kind in kinds]
+    others: list[WireProtocol] = []
+    if isinstance(box.keeper, LocalKeeper):
+        others = [E2bProtocol(tokens), FusionProtocol(tokens, graders), JupyterProtocol(tokens)]
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -97,17 +123,7 @@ def create_app(
                 running.push_async_callback(protocol.stop)
             yield
 
-    app = FastAPI(
-        title="kernelexec",
-        version=__version__,
-        lifespan=lifespan,
-        docs_url=None,
-        redoc_url=None,
-        redirect_slashes=False,
-        # FastAPI's own spans and records would hold each path, with its session's id and file's name.
-        telemetry={"tracing": False, "logs": False},
-    )
-    add_error_handlers(app)
+    app = new_fastapi(lifespan)
     # The dependency only puts the token in the schema. RequestGuard does the checking.
     app.include_router(_routes(), dependencies=[Depends(HTTPBearer(auto_error=False))])
     app.router.add_route("/mcp", _McpOfTenant(mcp_transports), include_in_schema=False)  # type: ignore[arg-type]
@@ -119,7 +135,9 @@ def create_app(
             return JSONResponse({"status": "unavailable", "reason": trouble}, HTTPStatus.SERVICE_UNAVAILABLE)
         return JSONResponse({"status": "ok"})
 
-    return RequestGuard([*others, NativeProtocol(tokens, app)], max_body, metrics.count_response)
+    application = Application([*others, NativeProtocol(tokens, app)], max_body, metrics.count_response)
+    application.services, application.graders, application.metrics = services, graders, metrics
+    return application
 
 
 def _state_dirs(box: AsyncInterpreter, state_dir: Path | None, tenants: Sequence[Tenant]) -> dict[str, Path | None]:

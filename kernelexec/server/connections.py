@@ -38,6 +38,10 @@ class ImpatientProtocol(HttpToolsProtocol):
     def hang_up(self) -> None:
         self.transport.close()
 
+    def close_after_answer(self) -> None:
+        """The answer says so, unless it has begun."""
+        self.cycle.default_headers = [*self.cycle.default_headers, (b"connection", b"close")]
+
     def wait_for_slow_reader(self) -> None:
         """For this one answer."""
         self._has_slow_reader = True

@@ -34,7 +34,7 @@ class RequestGuard:
     def __init__(self, protocols: Sequence[WireProtocol], max_body: int, on_status: Callable[[int], None]) -> None:
         """The last of `protocols` claims any request, and has the application's lifespan."""
         self._protocols = protocols
-        self._max_body = max_body
+        self.max_body = max_body
         self._on_status = on_status
         self._too_large = f"The request's body is over this server's limit of {size_text(max_body)}."
 
@@ -74,7 +74,7 @@ class RequestGuard:
 
     async def _read_body(self, protocol: WireProtocol, connection: HTTPConnection, receive: Receive) -> Message:
         """As one message, if it is within the limits. A route would parse it before it could be refused."""
-        limit = self._max_body if connection.scope[SERVICE_KEY] else 0
+        limit = self.max_body if connection.scope[SERVICE_KEY] else 0
         too_large = HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
         if int(connection.headers.get("content-length", 0)) > limit:
             raise too_large

@@ -22,6 +22,12 @@ def _absolute(path: str) -> str:
     return posixpath.normpath(posixpath.join(_WORKSPACE, path))
 
 
+def need_session(body: WithFiles) -> bool:
+    """A call takes files only for its workspace, and is gone with its result."""
+    given = (name for name, text in body.files.items() if text is not None)
+    return bool(body.fetch_files) or not all(_absolute(name).startswith(_WORKSPACE) for name in given)
+
+
 class Files:
     def __init__(self, body: WithFiles) -> None:
         self.in_workspace: dict[str, bytes] = {}
@@ -32,11 +38,6 @@ class Files:
                 path = _absolute(name)
                 files = self.in_workspace if path.startswith(_WORKSPACE) else self._elsewhere
                 files[path] = from_base64(text, f"The content of the file {name!r:.200}")
-
-    @property
-    def need_session(self) -> bool:
-        """A call takes files only for its workspace, and is gone with its result."""
-        return bool(self._elsewhere or self._wanted)
 
     async def put_elsewhere(self, session: AsyncSession) -> None:
         if self._elsewhere:

@@ -44,7 +44,3 @@ class RunJupyter(WithFiles):
     @property
     def slack(self) -> float:
         return 60
-
-    @property
-    def longest_answer(self) -> None:
-        """verl does not send these."""

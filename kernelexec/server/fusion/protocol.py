@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Mapping
 from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
@@ -13,15 +12,15 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kernelexec.api.read_ahead import cells_at_once
 from kernelexec.common.reading import from_base64
 from kernelexec.errors import CapacityError, InputError, KernelExecError
 from kernelexec.server.bodies import json_response
 from kernelexec.server.errors import CLIENT_GONE
 from kernelexec.server.fusion import running
+from kernelexec.server.fusion.grader import Grader
 from kernelexec.server.fusion.models import RunCode, RunJupyter
 from kernelexec.server.fusion.running import Reply
-from kernelexec.server.fusion.waiting_line import WaitingLine
+from kernelexec.server.fusion.waiting_line import Ticket
 from kernelexec.server.service import Service
 from kernelexec.server.streaming import unless_client_goes
 from kernelexec.server.wire_protocol import (
@@ -34,62 +33,29 @@ from kernelexec.server.wire_protocol import (
     unsupported,
 )
 
-_RETRY_SECONDS = 0.1
-_WIDTH_SECONDS = 10  # A cluster's pool grows and shrinks.
 
-
-class _Grader:
-    """One tenant's."""
-
-    def __init__(self, service: Service) -> None:
-        self.service = service
-        self._line = WaitingLine()
-        self._width_is_due_at = 0.0
-
-    async def answer(
-        self, request: Request, body: RunCode | RunJupyter, run: Callable[[], Awaitable[Reply]]
-    ) -> Response:
-        try:
-            answer = await unless_client_goes(request.receive, self._in_turn(await request.body(), body, run))
-        except CapacityError as error:
-            raise HTTPException(HTTPStatus.GATEWAY_TIMEOUT, f"{error} Send the request again.") from None
-        except KernelExecError as error:
-            answer = running.reply("SandboxError", str(error))
-        return json_response(answer) if answer else Response(status_code=CLIENT_GONE)
-
-    async def _in_turn(self, sent: bytes, body: RunCode | RunJupyter, run: Callable[[], Awaitable[Reply]]) -> Reply:
-        arrived = asyncio.get_running_loop().time()
-        if arrived > self._width_is_due_at:
-            self._width_is_due_at = arrived + _WIDTH_SECONDS
-            self._line.width = cells_at_once((await self.service.box.offer()).settings.concurrency or 1)
-        async with self._line.turn(sent, body.slack):
-            try:
-                async with asyncio.timeout_at(body.longest_answer and arrived + body.longest_answer):
-                    return await _once_there_is_room(run, arrived + body.slack)
-            except TimeoutError:
-                raise CapacityError("The server was too busy to finish the program in time.") from None
-
-
-async def _once_there_is_room(run: Callable[[], Awaitable[Reply]], latest_start: float) -> Reply:
-    while True:
-        try:
-            return await run()
-        except CapacityError as error:  # Other clients have filled the pool, or the memory.
-            if isinstance(error, running.StoppedError) or asyncio.get_running_loop().time() > latest_start:
-                raise
-        await asyncio.sleep(_RETRY_SECONDS)
+async def _answer(request: Request, work: Awaitable[Reply]) -> Response:
+    try:
+        answer = await unless_client_goes(request.receive, work)
+    except CapacityError as error:
+        raise HTTPException(HTTPStatus.GATEWAY_TIMEOUT, f"{error} Send the request again.") from None
+    except KernelExecError as error:
+        answer = running.reply("SandboxError", str(error))
+    return json_response(answer) if answer else Response(status_code=CLIENT_GONE)
 
 
 async def _run_code(request: Request) -> Response:
-    grader: _Grader = request.scope[STATE_KEY]
-    body = parsed(RunCode, await request.body())
-    return await grader.answer(request, body, lambda: running.run_code(grader.service, body))
+    grader: Grader = request.scope[STATE_KEY]
+    sent = await request.body()
+    body = parsed(RunCode, sent)
+    return await _answer(request, grader.run_code(Ticket.of(sent, body.slack, body.longest_answer), body))
 
 
 async def _run_jupyter(request: Request) -> Response:
-    grader: _Grader = request.scope[STATE_KEY]
-    body = parsed(RunJupyter, await request.body())
-    return await grader.answer(request, body, lambda: running.run_jupyter(grader.service, body))
+    grader: Grader = request.scope[STATE_KEY]
+    sent = await request.body()
+    body = parsed(RunJupyter, sent)
+    return await _answer(request, grader.run_jupyter(Ticket.of(sent, body.slack), body))
 
 
 async def _ping(_: Request) -> Response:
@@ -111,10 +77,10 @@ _ROUTES = [
 class FusionProtocol(WireProtocol):
     paths = re.compile(r"/(run_code|run_jupyter|v1/ping|list_datasets|list_ids|get_prompts|get_prompt_by_id|submit)")
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, graders: Mapping[Service, Grader]) -> None:
         self.app = self._app_of(_ROUTES)
         self._tokens = tokens
-        self._graders = {service: _Grader(service) for service in tokens.services}
+        self._graders = graders
 
     def admit(self, connection: HTTPConnection) -> Service:
         service = self._tokens.service_for(_token_in(connection), "Put it in the URL, as in http://x:TOKEN@host.")

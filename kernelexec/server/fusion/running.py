@@ -12,7 +12,7 @@ from kernelexec.common.sizes import MIB
 from kernelexec.errors import CapacityError, InputError
 from kernelexec.execution.source import Extras, Source
 from kernelexec.result import Result, Status
-from kernelexec.server.fusion.files import Files
+from kernelexec.server.fusion.files import Files, need_session
 from kernelexec.server.fusion.models import RunCode, RunJupyter
 from kernelexec.server.service import Service
 
@@ -27,6 +27,12 @@ _RUN_TESTS = f"import sys, pytest; sys.exit(pytest.main([{_TESTS_FILE!r}, *sys.a
 
 class StoppedError(CapacityError):
     """The program has run, and may itself be the cause. So it is for its client to try again."""
+
+
+def unless_stopped(result: Result) -> Result:
+    if "total_memory" in result.limits_reached:
+        raise StoppedError("The server ran short of memory (total_memory), and stopped the program.")
+    return result
 
 
 def reply(status: str, message: str = "", **fields: Any) -> Reply:
@@ -74,8 +80,7 @@ class _Run:
 
     def verdict(self, result: Result, *, has_failed: bool) -> tuple[str, str]:
         """The status and the message."""
-        if "total_memory" in result.limits_reached:
-            raise StoppedError("The server ran short of memory (total_memory), and stopped the program.")
+        unless_stopped(result)
         if result.status in self._ceilings_in_force:
             ceiling = self._ceilings_in_force[result.status]
             return "SandboxError", f"The program was stopped sooner than was asked, as this server allows {ceiling}."
@@ -104,7 +109,7 @@ async def run_code(service: Service, body: RunCode) -> Reply:
     # A program that caught an interrupt could print its answer after the deadline.
     extras = replace(run.extras(body.run_timeout, body.slack), has_grace=False)
     fetched = {}
-    if files.need_session:
+    if need_session(body):
         source = replace(Source.checked(code, body.stdin, body.args, script=True), extras=extras)
         async with run.session() as session:
             await files.put_elsewhere(session)
