@@ -159,6 +159,12 @@ def test_a_graders_programs_wait_in_one_line_with_or_without_files(wide):
     assert [reply["files"] for reply in replies[:2]] == [{}, {"f": "MQ=="}]
 
 
+def test_a_graders_error_and_a_deep_display_reach_their_client(wide):
+    assert "read-only" in post(wide, "/run_code", code="", language="python", files={"/usr/x": ""}).json()["message"]
+    code = "deep = []\nfor _ in range(190): deep = [deep]\ndisplay({'application/json': deep}, raw=True)"
+    assert "[" * 190 in post(wide, "/v1/run", code=code).text
+
+
 def test_the_metrics_and_the_log_have_what_fronts_answer(wide):
     def counts():
         text = httpx.get(f"{wide.url}/metrics", headers={"Authorization": "Bearer t"}).text

@@ -1,6 +1,7 @@
 """How calls and answers travel between an interpreter and its workers or actors."""
 
 import asyncio
+import errno
 import pickle
 import socket
 
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 from kernelexec.backends.nodes.asking import Asker, LinkError
 from kernelexec.backends.nodes.channel import Channel
 from kernelexec.backends.ray.actor import Mailbox
+from kernelexec.errors import KernelExecError
+from kernelexec.server.sandbox_files import FileError
 
 SIZES = st.one_of(st.integers(0, 100), st.integers(2**16 - 50, 2**16 + 50), st.integers(2**18 - 50, 2**20))
 
@@ -48,6 +51,16 @@ def test_a_link_that_ends_fails_what_waits_and_what_follows():
             await asker.ask("anything")
 
     asyncio.run(story())
+
+
+def test_every_error_can_be_sent_to_another_process():
+    def kinds_of(base):
+        return [base, *(kind for child in base.__subclasses__() for kind in kinds_of(child))]
+
+    for kind in kinds_of(KernelExecError):
+        error = FileError(errno.EROFS, "/usr/x") if kind is FileError else kind("why")
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy)) == (kind, str(error))
 
 
 class Sleeper:

@@ -25,8 +25,11 @@ _TIDYING_SECONDS = 5
 
 class FileError(InputError):
     def __init__(self, number: int, path: str) -> None:
+        super().__init__(number, path)  # As they were given, so that it can be pickled for a front.
         self.errno = number
-        super().__init__(f"{path!r:.1000}: {_REASONS.get(number) or os.strerror(number)}")
+
+    def __str__(self) -> str:
+        return f"{self.args[1]!r:.1000}: {_REASONS.get(self.errno) or os.strerror(self.errno)}"
 
 
 _REASONS = {
