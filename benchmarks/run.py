@@ -12,6 +12,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))  # For its helpers 
 
 import calls
 import containers
+import cores
 import features
 import load
 import protocols
@@ -31,6 +32,7 @@ SECTIONS = {
     "output": load.output,
     "grader": load.grader,
     "serial": serial.parts,
+    "cores": cores.simulate,
     "containers": containers.fresh,
     "sessions": sessions.round_trips,
     "files": sessions.files,

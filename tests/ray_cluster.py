@@ -22,7 +22,7 @@ def cluster():
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     nodes = []
 
-    def start_node():
+    def start_node(cpus=1):
         role = (
             ["--address", ADDRESS]
             if nodes
@@ -34,7 +34,7 @@ def cluster():
                 f"--temp-dir={folder}",
             ]
         )
-        sizes = ["--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
+        sizes = [f"--num-cpus={cpus}", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
         command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", *role, *sizes]
         nodes.append(node := subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         assert any("--block" in line for line in node.stdout), "Ray did not start"

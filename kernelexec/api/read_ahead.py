@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 from kernelexec.common.json_cost import cost_of
@@ -14,34 +15,44 @@ MOST_BYTES = 128 * MIB  # Of the inputs that wait, and again of the results that
 
 
 class ReadAhead:
+    """Cells start in their order. All that have room start in one turn of the loop, and so reach a node together."""
+
     def __init__(self, width: int) -> None:
-        self._slots = asyncio.Semaphore(width)
-        self._order = asyncio.Lock()
+        self._free_slots = width
+        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._unread: dict[int, int] = {}  # Each result's size, by its cell's number.
+        self._unread_bytes = 0
         self._next_to_read = 0
-        self._has_changed = asyncio.Event()
 
     async def run(self, number: int, call: Callable[[], Awaitable[Result]]) -> Result:
-        async with self._order:
-            await self._slots.acquire()
-            try:
-                while sum(self._unread.values()) > MOST_BYTES and number > self._next_to_read:
-                    self._has_changed.clear()
-                    await self._has_changed.wait()
-            except BaseException:
-                self._slots.release()
-                raise
+        """If one is cancelled, all must be."""
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append((number, turn))
+        self._admit()
+        await turn
         try:
             result = await call()
             self._unread[number] = _size_of(result)
+            self._unread_bytes += self._unread[number]
             return result
         finally:
-            self._slots.release()
+            self._free_slots += 1
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self._free_slots:
+            number, turn = self._waiting[0]
+            if self._unread_bytes > MOST_BYTES and number > self._next_to_read:
+                return
+            self._waiting.popleft()
+            if not turn.cancelled():
+                self._free_slots -= 1
+                turn.set_result(None)
 
     def note_read(self) -> None:
-        self._unread.pop(self._next_to_read, None)
+        self._unread_bytes -= self._unread.pop(self._next_to_read, 0)
         self._next_to_read += 1
-        self._has_changed.set()
+        self._admit()
 
 
 def _is_text(output: Output) -> bool:

@@ -23,6 +23,8 @@ from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.config.packages import R_PREFIX
+from kernelexec.config.settings import SCOPES
+from kernelexec.config.variants import Variants
 from kernelexec.errors import CapacityError, SandboxError, SnapshotError
 from kernelexec.execution.source import Source
 from kernelexec.images.record import ImageRecord
@@ -54,14 +56,15 @@ def _allow_more_descriptors() -> None:
 
 
 class LocalBackend:
-    def __init__(self, settings: Settings, ledger: Ledger | None = None) -> None:
-        """A worker is given the `ledger` of its interpreter."""
+    def __init__(self, settings: Settings, ledger: Ledger | None = None, *, cpus: int | None = None) -> None:
+        """A worker is given the `ledger` of its interpreter, and an actor of Ray its share of the node's `cpus`."""
         _allow_more_descriptors()
         self.settings = settings
+        self._variants = Variants(settings)
         self._capacity = Capacity(settings)
         self._budget = MemoryBudget(settings.total_memory, ledger)
         self._workers: Workers | None = None
-        self._may_have_workers = most_workers(settings) > 0
+        self._most_workers = most_workers(settings, cpus)
         self._runtimes = Runtimes(self._budget)
         self._budget.drop_spares = self._runtimes.drop_spares
         self._claimed: set[ClaimedSandbox] = set()
@@ -73,7 +76,7 @@ class LocalBackend:
         self._settings_for(request)
 
     def _settings_for(self, request: SandboxRequest) -> Settings:
-        settings = self.settings.replace(request.changes)
+        settings = self._variants.with_changes(request.changes)
         check_room(request.files, settings)
         return settings
 
@@ -106,10 +109,10 @@ class LocalBackend:
     def _workers_if_due(self) -> Workers | None:
         """A program that makes a few calls does not pay for their import."""
         is_due = self.settings.workers or self._call_count > _CALLS_BEFORE_WORKERS
-        if self._workers is None and self._may_have_workers and is_due:
+        if self._workers is None and self._most_workers and is_due:
             from kernelexec.backends.local.workers import Workers
 
-            self._workers = Workers(self.settings, self._capacity.size, self._budget)
+            self._workers = Workers(self.settings, self._most_workers, self._capacity.size, self._budget)
         return self._workers
 
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
@@ -128,7 +131,10 @@ class LocalBackend:
         self, worker: Member, source: Source, settings: Settings, request: SandboxRequest, listener: Listener | None
     ) -> Result:
         """With plain values, as a worker cannot import the caller's own classes, such as an enum."""
-        changes = settings.model_dump(mode="json", include=set(request.changes)) if request.changes else {}
+        changes = {name: getattr(settings, name) for name in request.changes}
+        paths = {name for name in changes if SCOPES[name].is_path}
+        if paths:
+            changes |= settings.model_dump(mode="json", include=paths)
         files = {name: upload.plain() for name, upload in request.files.items()}
         plain = SandboxRequest(changes, files, request.toolbox)
         result: Result = await worker.invoke(None, "call", source=source, request=plain, listener=listener)
@@ -259,7 +265,7 @@ class LocalBackend:
 
     async def close(self) -> None:
         self._runtimes.refuse_new_work()
-        self._may_have_workers = False
+        self._most_workers = 0
         for sandbox in list(self._claimed):
             await sandbox.close()
         if self._workers:

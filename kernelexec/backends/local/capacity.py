@@ -26,14 +26,10 @@ def _default_concurrency(settings: Settings) -> int:
     return max(1, min(_MOST_CELLS_A_CPU * machine_cpus(), memory // settings.memory))
 
 
-def loops_for(cpus: int) -> int:
-    return cpus // _CPUS_A_LOOP
-
-
-def most_workers(settings: Settings) -> int:
+def most_workers(settings: Settings, cpus: int | None = None) -> int:
     if settings.workers is not None:
         return settings.workers
-    loops = loops_for(machine_cpus())
+    loops = (cpus or machine_cpus()) // _CPUS_A_LOOP
     return loops if loops > 1 else 0
 
 
@@ -44,7 +40,9 @@ def share_of(settings: Settings, parts: int) -> Settings:
     shares: dict[str, int] = {name: math.ceil(value / parts) for name, value in whole.items()}
     if settings.total_memory:
         shares["total_memory"] = ByteSize(settings.total_memory // parts)
-    return settings.model_copy(update=shares | {"workers": 0})
+    if settings.workers is not None:  # They are the backends themselves.
+        shares["workers"] = 0
+    return settings.model_copy(update=shares)
 
 
 class Capacity:

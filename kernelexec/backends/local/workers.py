@@ -11,7 +11,6 @@ import operator
 import time
 from typing import Any
 
-from kernelexec.backends.local.capacity import most_workers
 from kernelexec.backends.nodes.asking import Asker
 from kernelexec.backends.nodes.channel import Channel
 from kernelexec.backends.nodes.child import start_child
@@ -74,9 +73,9 @@ class _WorkerLink:
 class Workers:
     """With `workers` unset, they come and go with the rate of calls."""
 
-    def __init__(self, settings: Settings, concurrency: int, budget: MemoryBudget) -> None:
+    def __init__(self, settings: Settings, most: int, concurrency: int, budget: MemoryBudget) -> None:
         self._is_fixed = settings.workers is not None
-        self._most = most_workers(settings)
+        self._most = most
         self._settings = settings.model_copy(update={"workers": 0, "concurrency": concurrency})
         self._ledger = budget.ledger
         self._ledger.share(self._most)

@@ -20,7 +20,7 @@ _FILE_TIME_TICK_SECONDS = 0.01
 
 
 def check_room(uploads: Uploads, settings: Settings) -> None:
-    if settings.workdir:
+    if settings.workdir or not uploads:
         return
     size = sum(upload.size() for upload in uploads.values())
     if size > settings.room_for_files or len(uploads) > settings.max_files:

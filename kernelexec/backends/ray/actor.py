@@ -76,9 +76,10 @@ class Mailbox:
 
 
 class NodeActor:
-    def __init__(self, settings: dict[str, Any], actors: int) -> None:
-        """It is one of so many on its machine."""
-        self._node = Node(LocalBackend(share_of(load_settings(**settings), actors)))
+    def __init__(self, settings: dict[str, Any], actors: int, cpus: int) -> None:
+        """It is one of so many `actors` on a machine with so many `cpus`."""
+        share = share_of(load_settings(**settings), actors)
+        self._node = Node(LocalBackend(share, cpus=max(1, cpus // actors)))
         self._mailboxes: dict[str, Mailbox] = {}
 
     async def open(self, conversation: str) -> None:

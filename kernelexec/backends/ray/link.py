@@ -78,7 +78,7 @@ class _Conversation:
 class RayLink:
     failure: type[KernelExecError] = RemoteError
 
-    def __init__(self, node_id: str, name: str, settings: Mapping[str, Any], actors: int) -> None:
+    def __init__(self, node_id: str, name: str, settings: Mapping[str, Any], actors: int, cpus: int) -> None:
         self.title = f"The Ray node {name}"
         actor_class = ray.remote(NodeActor).options(
             num_cpus=0,
@@ -87,7 +87,7 @@ class RayLink:
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )
-        self._actor: Any = actor_class.remote(settings, actors)
+        self._actor: Any = actor_class.remote(settings, actors, cpus)
         self._conversation: _Conversation | None = None
 
     async def ask(self, method: str, *arguments: Any) -> Any:

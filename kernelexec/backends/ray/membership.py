@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from kernelexec.backends.local.capacity import loops_for
 from kernelexec.backends.nodes.member import Member
 from kernelexec.backends.ray.demand import Demand
 from kernelexec.backends.ray.link import RayLink
@@ -22,6 +22,7 @@ from kernelexec.config import Settings
 _log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1
 _CLOSE_SECONDS = 10
+_CPUS_AN_ACTOR = 32  # It has workers for them. With more actors, each call of Ray would carry fewer cells.
 IDLE_SECONDS = 300  # After this, a node's actors are let go, as the autoscaler removes no node that has one.
 
 
@@ -79,8 +80,9 @@ class Membership:
     def _enlist(self, node: dict[str, Any]) -> list[Member]:
         node_id = node["NodeID"]
         name = f"{node['NodeManagerAddress']} ({node_id[:8]})"
-        count = max(1, loops_for(self._cpus[node_id]) if self._workers is None else self._workers)
-        return [Member(RayLink(node_id, name, self._given_settings, count), name) for _ in range(count)]
+        cpus = self._cpus[node_id]
+        count = math.ceil(cpus / _CPUS_AN_ACTOR) if self._workers is None else max(1, self._workers)
+        return [Member(RayLink(node_id, name, self._given_settings, count, cpus), name) for _ in range(count)]
 
     def _let_go(self, members: list[Member]) -> None:
         for member in members:
