@@ -26,6 +26,8 @@ Files = Mapping[str, bytes | str | os.PathLike[str] | Upload] | Iterable[str | o
 
 def check_files(files: Files | None) -> dict[str, Upload]:
     uploads: dict[str, Upload] = {}
+    if files is None:
+        return uploads
     for given_name, source in _named(files):
         for name, upload in _uploads(check_name(given_name), source):
             if name in uploads:

@@ -22,7 +22,7 @@ from kernelexec.api.session import AsyncSession
 from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.telemetry import span
 from kernelexec.common.text import check_code
-from kernelexec.common.threads import background_loop, call_on, in_thread
+from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings, load_settings
 from kernelexec.config.keywords import CallKeywords, InterpreterKeywords, SandboxKeywords, StrPath
 from kernelexec.config.settings import without_none
@@ -195,31 +195,33 @@ class AsyncInterpreter:
             raise InputError("map takes a list of cells. Use run for one.")
         pool_size = (await self.offer()).settings.concurrency or 1
         ahead = read_ahead.ReadAhead(read_ahead.cells_at_once(pool_size))
-        tasks: deque[CoreTask[Result]] = deque()
-        input_sizes: deque[int] = deque()
+        ready: deque[Result] = deque()
+        input_sizes: deque[int] = deque()  # Of each cell whose result is still to be yielded.
+        input_bytes = 0
 
         async def next_result() -> Result:
-            input_sizes.popleft()
-            result = await self.portal.wait(tasks.popleft())
-            call_on(background_loop(), ahead.note_read)
-            return result
+            nonlocal input_bytes
+            input_bytes -= input_sizes.popleft()
+            if not ready:
+                await self.portal.call(ahead.take_into(ready))
+            return ready.popleft()
 
         try:
-            for number, cell in enumerate(cells):
+            for cell in cells:
                 keywords: dict[str, Any] = {**options, **(cell if isinstance(cell, Mapping) else {"code": cell})}
                 code = keywords.pop("code", None)
                 call, size = self._prepare_call(code, keywords)
-                tasks.append(CoreTask(ahead.run(number, functools.partial(call, None))))
+                ahead.add(call)
                 # What all the cells are given is held only once.
                 has_own_data = isinstance(cell, Mapping) and cell.keys() & {"files", "stdin"}
                 input_sizes.append(size if has_own_data else len(code))
-                while len(tasks) >= _READ_AHEAD * pool_size or (tasks and sum(input_sizes) > read_ahead.MOST_BYTES):
+                input_bytes += input_sizes[-1]
+                while len(input_sizes) >= _READ_AHEAD * pool_size or input_bytes > read_ahead.MOST_BYTES:
                     yield await next_result()
-            while tasks:
+            while input_sizes:
                 yield await next_result()
         finally:
-            for task in tasks:
-                task.cancel()
+            ahead.cancel()
 
     def session(self, **options: Unpack[CallOptions]) -> AsyncSession:
         """Make a session: one sandbox that keeps its files and variables between cells.

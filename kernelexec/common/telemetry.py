@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+_HAS_PROVIDER_VARIABLE = "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
+
 
 def new_id() -> str:
     """Tells one sandbox from another in the log. It grants nothing."""
@@ -55,7 +57,7 @@ class ignoring:
 
 def _is_tracing() -> bool:
     # A program that has set up tracing has imported the API, so the others need not wait for that import.
-    if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+    if "opentelemetry.trace" not in sys.modules and not _HAS_PROVIDER_VARIABLE:
         return False
     try:
         from opentelemetry import trace

@@ -289,3 +289,10 @@ def test_a_spare_has_preloaded_on_every_runtime_and_leaves_no_trace(local_box, l
     result = local_box.run(f"{code}\n{maps[language]}", language=language)
     (attachment,) = result.attachments
     assert (result.output, loaded.encode() in attachment.data) == ("3\n", True)
+
+
+def test_map_yields_what_came_before_a_cell_that_cannot_run(box):
+    results = box.map(["import time; time.sleep(0.5); 1", "2", {"code": "3", "timeout": 10**6}, "4"])
+    assert [next(results).output, next(results).output] == ["1\n", "2\n"]
+    with pytest.raises(kernelexec.InputError, match="timeout"):
+        next(results)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import logging
 import math
 import socket
@@ -108,6 +109,7 @@ class Server(uvicorn.Server):
         assert sockets
         (self._listener,) = sockets
         await super().startup([self._listener.dup()])  # A copy, as it is closed while the fronts accept.
+        gc.freeze()  # What has been imported stays, and each full collection would go through it all.
         if self._most:
             self._desk = Desk(self._box, self._app)
             self._tending = self._tasks.start(self._tend())
