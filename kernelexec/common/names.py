@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import zlib
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from kernelexec.common.languages import LANGUAGES
@@ -42,8 +43,8 @@ def cell_file_name(code: str, number: int, suffix: str, tag: str = "") -> str:
     return f".cell_{number}_{zlib.crc32(code.encode()) & 0xFFFF:04x}{tag}{suffix}"
 
 
-def is_cell_file(name: str) -> bool:
-    return _CELL_FILE.fullmatch(name) is not None
+def cell_files_among(names: Iterable[str]) -> list[str]:
+    return list(filter(_CELL_FILE.fullmatch, names))
 
 
 def is_hidden(name: str) -> bool:
@@ -59,7 +60,7 @@ def free_name(name: str, taken: Collection[str]) -> str:
 
 def readable_names(names: Collection[str]) -> dict[str, str]:
     """New names for those that are not UTF-8, with each stray byte spelled like `%E9`."""
-    undecoded = sorted(filter(_UNDECODED_BYTE.search, names))
+    undecoded = sorted(filter(_UNDECODED_BYTE.search, itertools.filterfalse(str.isascii, names)))
     taken = set(names) if undecoded else set()
     renamed = {}
     for name in undecoded:
@@ -88,11 +89,14 @@ def by_importance(sizes: Mapping[str, int]) -> list[str]:
     Hidden files come last. The rest take turns by their top folder and ending, small before large, so
     that a thousand files of one kind cannot crowd out the single file of another.
     """
-    seen: Counter[tuple[str, str]] = Counter()
-    ranks = {}
-    for name in sorted(sizes, key=sizes.__getitem__):
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    kinds: defaultdict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    for name in by_size:
         top, is_in_folder, _ = name.partition("/")
-        kind = (top if is_in_folder else "", os.path.splitext(name)[1])
-        seen[kind] += 1
-        ranks[name] = (is_hidden(name), seen[kind])
-    return sorted(ranks, key=ranks.__getitem__)
+        _, has_dot, ending = name.rpartition(".")
+        has_ending = has_dot and "/" not in ending
+        kinds[is_hidden(name), top if is_in_folder else "", ending if has_ending else ""].append(name)
+    ranks: dict[str, int] = {}
+    for (are_hidden, _, _), names in kinds.items():
+        ranks.update(zip(names, itertools.count(len(by_size) if are_hidden else 0)))
+    return sorted(by_size, key=ranks.__getitem__)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from kernelexec.common.names import by_importance, check_name, free_name, is_cell_file, is_hidden, readable_names
+from kernelexec.common.names import by_importance, cell_files_among, check_name, free_name, is_hidden, readable_names
 from kernelexec.common.sizes import KIB, size_text
 from kernelexec.common.text import listed
 from kernelexec.config import Settings
@@ -31,7 +31,9 @@ _NAMES_SHOWN = 10
 def scan_workspace(files: Files, since_ns: int = 0) -> dict[str, Stamp]:
     """The user's files, by their names in the workspace."""
     stamps = files.scan("work", hidden=True, since_ns=since_ns)
-    return {name: stamp for name, stamp in stamps.items() if not is_cell_file(name)}
+    for name in cell_files_among(stamps):
+        del stamps[name]
+    return stamps
 
 
 def scan_sandbox(files: Files, since_ns: int) -> dict[str, Stamp]:
@@ -39,7 +41,9 @@ def scan_sandbox(files: Files, since_ns: int) -> dict[str, Stamp]:
     stamps = {WORKSPACE + name: stamp for name, stamp in scan_workspace(files, since_ns).items()}
     for folder in _OTHER_FOLDERS:
         stamps |= {f"{folder}/{name}": stamp for name, stamp in files.scan(folder, hidden=False).items()}
-    return {path: stamp for path, stamp in stamps.items() if "__pycache__/" not in path}
+    for path in [path for path in stamps if "__pycache__/" in path]:
+        del stamps[path]
+    return stamps
 
 
 @dataclass
@@ -58,21 +62,15 @@ def collect(
     outputs: list[Output],
 ) -> Collected:
     """`taken` has the names of all the workspace's files, which no other attachment may be given."""
-    attachable = {path: stamp for path, stamp in changed.items() if _is_attachable(path)}
+    attachable = dict(changed)
+    elsewhere = [path for path in changed if not path.startswith(WORKSPACE)]
+    unattached = {path: attachable.pop(path).size for path in elsewhere if not _PLOT_FILE.fullmatch(path)}
     collector = _Collector(files, attachable, taken, settings)
     # What was displayed has the first claim to the room.
     texts = {id(output): collector.add_display(output) for output in outputs if "data" in output}
     collector.add_files()
-    outside = {
-        f"/{path}": stamp.size
-        for path, stamp in changed.items()
-        if path not in attachable and not _is_scratch(path, stamp.size)
-    }
+    outside = {f"/{path}": size for path, size in unattached.items() if not _is_scratch(path, size)}
     return Collected(collector.attachments, texts, collector.notice(), _outside_notice(outside))
-
-
-def _is_attachable(path: str) -> bool:
-    return path.startswith(WORKSPACE) or _PLOT_FILE.fullmatch(path) is not None
 
 
 def _is_scratch(path: str, size: int) -> bool:

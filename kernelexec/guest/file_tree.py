@@ -36,8 +36,8 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, info: os.stat_result) -> Stamp:
-        is_executable = bool(info.st_mode & stat.S_IXUSR)
-        return cls(info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns, is_executable)
+        fields = (info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns, info.st_mode & stat.S_IXUSR != 0)
+        return tuple.__new__(cls, fields)  # The usual way would take as long as the `stat`.
 
 
 class _Opened:
@@ -108,6 +108,11 @@ class _Parent:
             self._on_the_way.pop().__exit__()
 
 
+def _check_depth(path: str) -> None:
+    if len(path) >= _LONGEST_PATH or path.count("/") >= _DEEPEST:
+        raise OSError(errno.ENAMETOOLONG, "too deep")
+
+
 class FileTree:
     """Paths are relative to the folder that `root` is open on. Every method blocks."""
 
@@ -167,28 +172,25 @@ class FileTree:
 
     def scan(self, folder: str, *, hidden: bool, since_ns: int = 0) -> dict[str, Stamp]:
         stamps: dict[str, Stamp] = {}
+        stamp_of = Stamp.of
 
         def add_folder(parent: int, name: str, prefix: str) -> None:
             with self._opened(parent, name, is_folder=True) as opened, os.scandir(opened) as entries:
-                for entry in entries:
-                    if hidden or not entry.name.startswith("."):
-                        add_entry(opened, entry, prefix + entry.name)
-
-        def add_entry(parent: int, entry: os.DirEntry[str], path: str) -> None:
-            try:
-                if entry.is_file(follow_symlinks=False):
-                    info = entry.stat(follow_symlinks=False)
-                    if info.st_ctime_ns >= since_ns:
-                        stamps[path] = Stamp.of(info)
-                elif entry.is_dir(follow_symlinks=False):
-                    if len(path) >= _LONGEST_PATH or path.count("/") >= _DEEPEST:
-                        raise OSError(errno.ENAMETOOLONG, "too deep")
-                    add_folder(parent, entry.name, f"{path}/")
-            except (FileNotFoundError, NotADirectoryError):  # A running process has removed or swapped it.
-                return
-            except OSError:  # No name may end in a slash, so the result will say that this was left out.
-                if not since_ns:
-                    stamps[f"{path}/"] = Stamp(0, entry.inode(), 0, 0, False)
+                for entry in entries if hidden else (entry for entry in entries if not entry.name.startswith(".")):
+                    path = prefix + entry.name
+                    try:
+                        if entry.is_file(follow_symlinks=False):
+                            info = entry.stat(follow_symlinks=False)
+                            if info.st_ctime_ns >= since_ns:
+                                stamps[path] = stamp_of(info)
+                        elif entry.is_dir(follow_symlinks=False):
+                            _check_depth(path)
+                            add_folder(opened, entry.name, f"{path}/")
+                    except (FileNotFoundError, NotADirectoryError):  # A running process has removed or swapped it.
+                        continue
+                    except OSError:  # No name may end in a slash, so the result will say that this was left out.
+                        if not since_ns:
+                            stamps[f"{path}/"] = Stamp(0, entry.inode(), 0, 0, False)
 
         with self._parent(folder) as (parent, name):
             add_folder(parent, name, "")
