@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 import kernelexec
 from kernelexec.common.names import check_name
 from kernelexec.config import Settings, load_settings
+from kernelexec.config.variants import Variants
 from kernelexec.sandbox import diagnosis
 from kernelexec.sandbox.limits import cgroups
 from kernelexec.sandbox.protocol import Limits
@@ -116,3 +117,16 @@ def test_every_public_name_loads():
     assert all(getattr(kernelexec, name).__name__ == name for name in kernelexec.__all__)
     errors = [getattr(kernelexec, name) for name in kernelexec.__all__ if name.endswith("Error")]
     assert all(issubclass(error, kernelexec.KernelExecError) for error in errors)
+
+
+def test_remembered_changes_are_never_taken_for_others_and_a_folder_is_checked_each_time(tmp_path):
+    variants = Variants(load_settings())
+    assert [variants.with_changes({"timeout": value}).timeout for value in (7, 8, 7.0)] == [7, 8, 7]
+    assert variants.with_changes({"allow_hosts": ("A.test",)}).allow_hosts == ("a.test",)
+    for _ in range(2):
+        with pytest.raises(kernelexec.InputError, match="timeout"):
+            variants.with_changes({"timeout": 0})
+    assert variants.with_changes({"workdir": str(tmp_path)}).workdir == tmp_path
+    tmp_path.rmdir()
+    with pytest.raises(kernelexec.InputError, match="not a folder"):
+        variants.with_changes({"workdir": str(tmp_path)})
