@@ -131,6 +131,22 @@ def test_a_chunked_call_works_and_a_large_one_is_refused(wide):
     assert post(wide, "/v1/run", code="1", allow_internet=True).status_code == 403
 
 
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(wire):
+    large = call("#" * 10_000_000, token="wrong")
+    for _ in range(31):
+        wire.ask(call("", token="wrong")[:-1])
+        wire.socket.sendall(b"}")
+    for sent in (large, request("GET /v1/nothing"), large):  # In the front, and then in the server.
+        assert wire.ask(sent)["error"]["type"] == "RemoteError"
+
+
+@pytest.mark.long
+def test_an_idle_connection_lasts_as_long_as_without_fronts(wire):
+    wire.ask(call("1"))
+    time.sleep(40)
+    assert wire.ask(call("2"))["output"] == "2\n"
+
+
 def test_files_streams_tools_notebooks_and_sessions_work(wide):
     heard, data = [], os.urandom(3_000_000)
     with kernelexec.connect(wide.url, token="t") as box, box.session() as session:
@@ -214,7 +230,8 @@ import sys
 from kernelexec.cli.main import main
 from kernelexec.server.fronts import server
 server.machine_cpus, server.CALLS_A_SERVER, server.IDLE_SECONDS = lambda: 16, 5, 2
-sys.argv[1:] = ["serve", "--port", "0", "--no-park", "--log-level", "warning"]
+sys.argv[1:] = ["serve", "--port", "0", "--no-park", "--log-level", "warning", "--concurrency", "1"]
+sys.argv += ["--min-timeout", "1", "--max-timeout", "2"]
 main()
 """
     env = os.environ | {"KERNELEXEC_TOKEN": "t"}
@@ -226,6 +243,10 @@ main()
                 while b"connection: close" not in getattr(wire, "head", b""):
                     assert wire.ask(call("1"))["output"] == "1\n"
                 assert len(fronts_of(process.pid)) == 2
+                # These wait for longer than a server that is stopping would let them, while their fronts are retired.
+                with ThreadPoolExecutor(12) as pool:
+                    slow = pool.map(client.run, ["import time; time.sleep(1)"] * 12)
+                    assert [result.status for result in slow] == ["ok"] * 12
                 while fronts_of(process.pid):
                     assert client.run("2").output == "2\n"
                     time.sleep(0.4)
@@ -254,10 +275,12 @@ def test_a_calls_size_is_known_once_its_head_has_come(before, after, name, body,
         "Content-Length: 1\r\nTransfer-Encoding: chunked",
         "Content-Length: 1\r\nUpgrade: h2c",
         "Content-Length: +1",
+        "Content-Length: 1\r\nE2b-Sandbox-Id: a",
+        f"Content-Length: 1\r\nHost: 3000-{'a' * 48}.localhost",
         f"Content-Length: 1\r\nX: {'x' * 20_000}",
     ],
-    ids=range(6),
+    ids=range(8),
 )
-def test_a_call_whose_end_is_in_doubt_is_left_to_the_server(headers):
+def test_a_call_that_is_in_any_doubt_is_left_to_the_server(headers):
     with pytest.raises(NotACallError):
         size_of_call(f"POST /v1/run HTTP/1.1\r\n{headers}\r\n\r\n".encode())

@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import gc
 import pickle
 import socket
+import weakref
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +13,12 @@ from hypothesis import strategies as st
 
 from kernelexec.backends.nodes.asking import Asker, LinkError
 from kernelexec.backends.nodes.channel import Channel
+from kernelexec.backends.nodes.member import Member
+from kernelexec.backends.nodes.node import Node
+from kernelexec.backends.output_queue import OutputQueue
 from kernelexec.backends.ray.actor import Mailbox
 from kernelexec.errors import KernelExecError
+from kernelexec.result import Chunk
 from kernelexec.server.sandbox_files import FileError
 
 SIZES = st.one_of(st.integers(0, 100), st.integers(2**16 - 50, 2**16 + 50), st.integers(2**18 - 50, 2**20))
@@ -61,6 +67,35 @@ def test_every_error_can_be_sent_to_another_process():
         error = FileError(errno.EROFS, "/usr/x") if kind is FileError else kind("why")
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy)) == (kind, str(error))
+
+
+def test_a_node_keeps_no_output_for_a_reader_that_has_gone():
+    class Backend:
+        async def call(self, listener):
+            self.output = weakref.ref(listener)
+            listener.push(Chunk("text"))
+            await asyncio.sleep(60)
+
+    class DirectLink:
+        title = "It"
+
+        async def ask(self, method, *arguments):
+            return await getattr(node, method)(*arguments)
+
+    async def story():
+        heard = OutputQueue()
+        calling = asyncio.create_task(Member(DirectLink()).invoke(None, "call", listener=heard))
+        while not heard.take():
+            await asyncio.sleep(0.01)
+        calling.cancel()
+        del calling
+        await asyncio.sleep(0.1)
+        gc.collect()
+        assert backend.output() is None
+
+    backend = Backend()
+    node = Node(backend)
+    asyncio.run(story())
 
 
 class Sleeper:

@@ -101,10 +101,11 @@ def test_a_worker_that_was_killed_is_replaced_at_once_by_warm(wide):
 
 
 def test_the_callers_own_classes_reach_a_worker_as_plain_values(wide, tmp_path):
-    Word = enum.StrEnum("Word", {"BASH": "bash", "CODE": "echo $1 $A; cat bash"})
+    Word = enum.StrEnum("Word", {"BASH": "bash", "CODE": "echo $1 $A; cat bash", "TOOL": "tool"})
     data = type("Data", (bytes,), {})(b"in\n")
     options = {"language": Word.BASH, "env": {"A": Word.BASH}, "args": [Word.BASH], "files": {Word.BASH: data}}
     options["mounts"] = {"/data": type("Folder", (type(tmp_path),), {})(tmp_path)}
+    options["tools"] = {Word.TOOL: os.getpid}
     tmp_path.chmod(0o755)
     assert wide.run(Word.CODE, stdin=data, **options).stdout == "bash bash\nin\n"
 

@@ -82,7 +82,7 @@ class Toolbox:
             named = list(tools.items())
         else:
             named = [(getattr(function, "__name__", ""), function) for function in tools]
-        self._tools = {name: _Tool(name, function) for name, function in named}
+        self._tools = {str.__str__(name): _Tool(name, function) for name, function in named}  # Even of an enum.
         if len(self._tools) < len(named):
             raise InputError("Two tools have the same name. Use tools={'name': function} to tell them apart.")
         self._hook = hook

@@ -39,8 +39,12 @@ class ImpatientProtocol(HttpToolsProtocol):
         self.transport.close()
 
     def close_after_answer(self) -> None:
-        """The answer says so, unless it has begun."""
+        """Unless the answer has begun. The body must have come, or a client that still sends it would be reset."""
         self.cycle.default_headers = [*self.cycle.default_headers, (b"connection", b"close")]
+
+    def wait_as_after_an_answer(self) -> None:
+        self._stop_waiting()
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 
     def wait_for_slow_reader(self) -> None:
         """For this one answer."""

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 from kernelexec.backends.nodes.asking import LinkError
 from kernelexec.backends.nodes.tool_relay import ToolRelay
 from kernelexec.backends.output_queue import relay
+from kernelexec.common.tasks import BackgroundTasks
+from kernelexec.common.telemetry import ignoring
 from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.result import Listener
 
@@ -42,6 +44,7 @@ class Member:
         self._link = link
         self._name = name
         self._tools = ToolRelay(link.ask)
+        self._dropping = BackgroundTasks()
         self._used_at = time.monotonic()
         self._probe: asyncio.Task[None] | None = None
 
@@ -75,8 +78,8 @@ class Member:
     async def _stream(self, session_id: str | None, method: str, arguments: dict[str, Any], listener: Listener) -> Any:
         stream_id = secrets.token_hex(8)
         invoking = asyncio.ensure_future(self._link.ask("invoke", session_id, method, arguments, stream_id))
+        has_ended = False
         try:
-            has_ended = False
             while not has_ended and not (invoking.done() and invoking.exception()):
                 chunks, has_ended = await self._link.ask("pull", stream_id)
                 await relay(chunks, listener)
@@ -84,6 +87,12 @@ class Member:
         finally:
             if not invoking.cancel() and not invoking.cancelled():
                 invoking.exception()  # The same loss as `pull` has met, so asyncio need not log it.
+            if not has_ended:
+                self._dropping.start(self._drop_stream(stream_id))
+
+    async def _drop_stream(self, stream_id: str) -> None:
+        with ignoring(LinkError, _log, "having a node drop output that has no reader"):
+            await self._link.ask("drop_stream", stream_id)
 
     def _lost(self, error: LinkError, *, in_session: bool) -> KernelExecError:
         self.pool_size = 0

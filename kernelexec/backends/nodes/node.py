@@ -29,6 +29,7 @@ class _Stream:
     output: OutputQueue = field(default_factory=OutputQueue)
     news: asyncio.Event = field(default_factory=asyncio.Event)
     has_ended: bool = False
+    expiry: asyncio.TimerHandle | None = None  # In case its reader has died.
 
     def __post_init__(self) -> None:
         self.output.wake = self.news.set
@@ -112,10 +113,17 @@ class Node:
             await self._sessions.pop(session_id).close(is_saved=is_saved)
 
     def _end_stream(self, stream_id: str) -> None:
-        stream = self._streams[stream_id]
-        stream.has_ended = True
-        stream.news.set()
-        asyncio.get_running_loop().call_later(_UNREAD_STREAM_SECONDS, self._streams.pop, stream_id, None)
+        stream = self._streams.get(stream_id)
+        if stream:
+            stream.has_ended = True
+            stream.news.set()
+            loop = asyncio.get_running_loop()
+            stream.expiry = loop.call_later(_UNREAD_STREAM_SECONDS, self._streams.pop, stream_id, None)
+
+    async def drop_stream(self, stream_id: str) -> None:
+        stream = self._streams.pop(stream_id, None)
+        if stream and stream.expiry:
+            stream.expiry.cancel()
 
     async def pull(self, stream_id: str) -> tuple[list[Chunk], bool]:
         """The output so far, and whether that is all. The reader's pace is the cell's."""
@@ -126,7 +134,7 @@ class Node:
             return [], False
         stream.news.clear()
         if stream.has_ended:
-            del self._streams[stream_id]
+            await self.drop_stream(stream_id)
         return stream.output.take(), stream.has_ended
 
     async def fetch_tool_calls(self) -> News:

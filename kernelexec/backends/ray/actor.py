@@ -62,7 +62,11 @@ class Mailbox:
 
     def _post(self, message: Any) -> None:
         _, number, value = message
-        self._answers.append((number, cloudpickle.dumps(value)))
+        try:
+            answer = cloudpickle.dumps(value)
+        except Exception as error:  # The caller is waiting for one.
+            answer = cloudpickle.dumps(_failure(error_name(error)))
+        self._answers.append((number, answer))
         if len(self._answers) == 1:  # Otherwise an exchange has been woken, or none is waiting.
             self._release(keep=len(self._waiting) - 1)
 

@@ -71,10 +71,10 @@ class FrontProtocol(ImpatientProtocol):
         elif self._move_timer.cancelled():
             self._move_timer = self.loop.call_later(_HEAD_SECONDS, self._move)
 
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
         self._requests += 1
-        if self._requests == _REQUESTS_A_CONNECTION:
+        if self._requests >= _REQUESTS_A_CONNECTION:
             self.close_after_answer()
 
     def on_response_complete(self) -> None:
@@ -87,7 +87,7 @@ class FrontProtocol(ImpatientProtocol):
         self._is_leaving = True
         if self._is_between_requests:
             self._move()
-        elif self._is_answering:
+        elif not self._rest_of_request:
             self.close_after_answer()
 
     def _move(self) -> None:

@@ -44,8 +44,8 @@ def _fronts_for_machine() -> int:
 
 
 class _ServerProtocol(ImpatientProtocol):
-    def __init__(self, server: Server, unparsed: bytes = b"", **for_uvicorn: Any) -> None:
-        """`unparsed` is what a front has read from the connection."""
+    def __init__(self, server: Server, unparsed: bytes | None = None, **for_uvicorn: Any) -> None:
+        """`unparsed` is what a front has read from the connection, if it comes from one."""
         super().__init__(**for_uvicorn)
         self._own_server = server
         self._unparsed = unparsed
@@ -56,10 +56,12 @@ class _ServerProtocol(ImpatientProtocol):
             transport.close()
         elif self._unparsed:
             self.data_received(self._unparsed)
-            self._unparsed = b""
+        elif self._unparsed is not None:
+            self.wait_as_after_an_answer()
+        self._unparsed = None
 
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
         if self.url in CALL_PATHS and self.cycle and self.cycle.scope is self.scope:
             self._own_server.calls += 1
             if self._own_server.has_fronts:  # The client's next connection is to one of them.
@@ -76,7 +78,6 @@ class Server(uvicorn.Server):
             "access_log": False,  # Its paths would hold session ids. server/middleware.py logs each request.
             "backlog": BACKLOG,
             "timeout_keep_alive": _KEEP_ALIVE_SECONDS,
-            "timeout_graceful_shutdown": int(box.offer_now().settings.max_timeout) + _DRAIN_MARGIN_SECONDS,
         }
         protocol: Any = functools.partial(_ServerProtocol, self)
         config = uvicorn.Config(
@@ -86,6 +87,8 @@ class Server(uvicorn.Server):
             ws_max_size=app.max_body,
             ws_per_message_deflate=False,
             ws_ping_timeout=None,  # A blocking client answers no ping between its cells.
+            # A front has no such limit. When it is merely retired, its calls may still wait for their turns.
+            timeout_graceful_shutdown=int(box.offer_now().settings.max_timeout) + _DRAIN_MARGIN_SECONDS,
             **shared,
         )
         super().__init__(config)
@@ -167,7 +170,7 @@ class Server(uvicorn.Server):
             loop = asyncio.get_running_loop()
             self.servers.append(await loop.create_server(self._protocol, sock=self._listener.dup(), backlog=BACKLOG))
 
-    def _protocol(self, unparsed: bytes = b"") -> _ServerProtocol:
+    def _protocol(self, unparsed: bytes | None = None) -> _ServerProtocol:
         state = {"server_state": self.server_state, "app_state": self.lifespan.state}
         return _ServerProtocol(self, unparsed, config=self.config, **state)
 
