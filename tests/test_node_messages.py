@@ -21,7 +21,7 @@ from kernelexec.errors import KernelExecError
 from kernelexec.result import Chunk
 from kernelexec.server.sandbox_files import FileError
 
-SIZES = st.one_of(st.integers(0, 100), st.integers(2**16 - 50, 2**16 + 50), st.integers(2**18 - 50, 2**20))
+SIZES = st.one_of(st.integers(0, 100), st.integers(2**16 - 50, 2**16 + 50), st.integers(2**17, 2**20))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

@@ -13,13 +13,21 @@ from kernelexec.backends.local.backend import LocalBackend
 from kernelexec.backends.local.capacity import share_of
 from kernelexec.backends.nodes.asking import Answerer, LinkError
 from kernelexec.backends.nodes.node import Node
+from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import error_name
 from kernelexec.config import load_settings
 from kernelexec.errors import RemoteError
 
-Questions = list[tuple[int, bytes | None]]  # Pickled, by their numbers. None withdraws one.
-Answers = list[tuple[int, bytes]]
+Packed = bytes | pickle.PickleBuffer
+Questions = list[tuple[int, Packed | None]]  # By their numbers. None withdraws one.
+Answers = list[tuple[int, Packed]]
 _LONGEST_OVERTAKING_SECONDS = 600
+
+
+def packed(value: Any) -> Packed:
+    """Ray pickles it once more. It would copy large bytes then, but not a buffer."""
+    data: bytes = cloudpickle.dumps(value)
+    return pickle.PickleBuffer(data) if len(data) > MIB else data
 
 
 def _failure(name: str) -> RemoteError:
@@ -46,7 +54,7 @@ class Mailbox:
         answers, self._answers = self._answers, []
         return answers
 
-    def _take(self, number: int, question: bytes | None) -> None:
+    def _take(self, number: int, question: Packed | None) -> None:
         if question is None:
             self._withdraw(number)
         elif number not in self._withdrawn:
@@ -63,9 +71,9 @@ class Mailbox:
     def _post(self, message: Any) -> None:
         _, number, value = message
         try:
-            answer = cloudpickle.dumps(value)
+            answer = packed(value)
         except Exception as error:  # The caller is waiting for one.
-            answer = cloudpickle.dumps(_failure(error_name(error)))
+            answer = packed(_failure(error_name(error)))
         self._answers.append((number, answer))
         if len(self._answers) == 1:  # Otherwise an exchange has been woken, or none is waiting.
             self._release(keep=len(self._waiting) - 1)

@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kernelexec.backends.nodes.asking import Asker
-from kernelexec.backends.ray.actor import NodeActor, Questions
+from kernelexec.backends.ray.actor import NodeActor, Questions, packed
 from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.errors import KernelExecError, RemoteError
 
@@ -46,7 +45,7 @@ class _Conversation:
     def _send(self, message: Any) -> None:
         """Each is pickled by itself, so that one that cannot be takes no other with it."""
         kind, number, *question = message
-        self._outbox.append((number, cloudpickle.dumps(question) if kind == "ask" else None))
+        self._outbox.append((number, packed(question) if kind == "ask" else None))
         self._flush_soon()
 
     def _flush_soon(self) -> None:
