@@ -123,10 +123,10 @@ def print_seconds():
         return cpu_per_call(lambda: box.run(cells.PRINT), 3)[0]
 
 
-def simulate(report, rounds, names=PARTS):
+def simulate(report, rounds):
     """Each in a process of its own. A print is measured anew for each, as this machine's speed drifts."""
     rows = []
-    for name in names:
+    for name in PARTS:
         seconds = print_seconds()
         code = f"import sys; sys.path[:0] = {sys.path!r}; import cores; print(cores.PARTS[{name!r}]())"
         env = {"PYTHONPATH": str(Path(__file__).with_name("stand_in")), "STAND_IN_SECONDS": str(SLOWNESS * seconds)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, Unpack
@@ -32,7 +32,6 @@ from kernelexec.execution.toolbox import Hook, Toolbox, Tools
 from kernelexec.result import Listener, Result
 from kernelexec.sandbox.diagnosis import unsupported_system
 
-_Call = Callable[[Listener | None], Coroutine[Any, Any, Result]]
 # How far `map` runs ahead of its reader, in pools, so that one slow cell leaves no core idle.
 _READ_AHEAD = 4
 
@@ -113,7 +112,7 @@ class AsyncInterpreter:
 
     def _prepare_call(
         self, code: object, options: Mapping[str, Any], extras: Extras | None = None
-    ) -> tuple[_Call, int]:
+    ) -> tuple[read_ahead.Call, int]:
         """Check the input on the caller's thread. Return what the core loop is to run, and the bytes that it holds."""
         options = dict(options)
         source = Source.checked(code, *(options.pop(name, None) for name in ("stdin", "args", "script")))

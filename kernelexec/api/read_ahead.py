@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import MIB, machine_cpus
@@ -15,7 +16,7 @@ from kernelexec.result import Listener, Result
 
 MOST_BYTES = 128 * MIB  # Of the inputs that wait, and again of the results that have not been read.
 _MOST_BATCH_BYTES = 4 * MIB  # A batch counts as unread until the next is asked for.
-Call = Callable[[Listener | None], Awaitable[Result]]
+Call = Callable[[Listener | None], Coroutine[Any, Any, Result]]
 
 
 class ReadAhead:
@@ -78,7 +79,8 @@ def _has_succeeded(task: asyncio.Task[tuple[Result, int]]) -> bool:
 
 def _dismiss(task: asyncio.Task[tuple[Result, int]]) -> None:
     """Or asyncio would log an error that came after the one that has ended the `map`."""
-    _has_succeeded(task)
+    if not task.cancelled():
+        task.exception()
 
 
 def _is_text(output: Output) -> bool:

@@ -176,7 +176,9 @@ class FileTree:
 
         def add_folder(parent: int, name: str, prefix: str) -> None:
             with self._opened(parent, name, is_folder=True) as opened, os.scandir(opened) as entries:
-                for entry in entries if hidden else (entry for entry in entries if not entry.name.startswith(".")):
+                for entry in entries:
+                    if not hidden and entry.name.startswith("."):
+                        continue
                     path = prefix + entry.name
                     try:
                         if entry.is_file(follow_symlinks=False):

@@ -11,8 +11,7 @@ import operator
 import time
 from typing import Any
 
-from kernelexec.backends.nodes.asking import Asker
-from kernelexec.backends.nodes.channel import Channel
+from kernelexec.backends.nodes.channel_link import ChannelLink
 from kernelexec.backends.nodes.child import start_child
 from kernelexec.backends.nodes.member import Member
 from kernelexec.common.tasks import BackgroundTasks
@@ -30,41 +29,30 @@ _CLOSE_SECONDS = _RESTART_SECONDS = 10
 _running_calls = operator.attrgetter("running_calls")
 
 
-class _WorkerLink:
+class _WorkerLink(ChannelLink):
     title = "A worker process"
     failure: type[KernelExecError] = SandboxError
 
     def __init__(self, settings: Settings, ledger: Ledger, row: int, tasks: BackgroundTasks) -> None:
-        self.is_alive = True
         self.row = row
         self._ledger = ledger
         self._tasks = tasks
         self._process, connection = start_child("kernelexec.backends.local.worker", ledger.fileno())
-        self._channel = Channel(connection, self._hear)
-        self._asker = Asker(self._channel.send)
-        self._channel.send(("begin", settings, row, logging.getLogger("kernelexec").getEffectiveLevel()))
+        super().__init__(connection)
+        self.channel.send(("begin", settings, row, logging.getLogger("kernelexec").getEffectiveLevel()))
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        return await self._asker.ask(method, *arguments)
-
-    def _hear(self, message: Any) -> None:
+    def _hear_news(self, message: Any) -> None:
         match message:
-            case None:
-                self.kill()
             case ("log", name, level, text):
                 logging.getLogger(name).log(level, "%s", text)
-            case ("answer", number, value):
-                self._asker.hear(number, value)
 
     def kill(self) -> None:
         if not self.is_alive:
             return
-        self.is_alive = False
-        self._channel.close()
+        super().kill()
         self._process.kill()
         self._ledger.clear(self.row)
         self._tasks.start(self._reap())
-        self._asker.end("it ended")
 
     async def _reap(self) -> None:
         await in_thread(self._process.wait)

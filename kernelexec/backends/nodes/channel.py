@@ -81,11 +81,11 @@ class Channel:
             self._connection.shutdown(socket.SHUT_RDWR)  # This ends any thread's work too.
         self._loop.call_soon(self._on_message, None)
 
-    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
+    def _step(self, step: Callable[[], None]) -> None:
         """After any failure, the two ends would be out of step."""
         try:
             if not self._is_closed:
-                step(*arguments)
+                step()
         except Exception as error:
             _log.debug("A channel ended with %s", error_name(error))
             self.close()

@@ -49,11 +49,15 @@ class Desk:
         service = self._services[tenant]
         if self._toolbox:  # A copy, as a worker's loan of a toolbox lasts for as long as the object.
             request = replace(request, toolbox=copy.copy(self._toolbox))
-        if ticket is None:
+
+        async def run() -> Result:
             return await service.metrics.watch(_run(service, source, request, listener))
 
+        if ticket is None:
+            return await run()
+
         async def run_for_grader() -> Result:
-            return running.unless_stopped(await service.metrics.watch(_run(service, source, request, listener)))
+            return running.unless_stopped(await run())
 
         return await self._graders[service].in_turn(ticket, run_for_grader)
 

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from kernelexec.api.keeping.base import Keeper, Policy
-from kernelexec.backends.nodes.asking import Asker
-from kernelexec.backends.nodes.channel import Channel
+from kernelexec.backends.nodes.channel_link import ChannelLink
 from kernelexec.backends.nodes.member import Member
 from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.errors import KernelExecError, RemoteError
@@ -27,28 +26,19 @@ from kernelexec.server.fusion.waiting_line import Ticket
 _ticket: contextvars.ContextVar[Ticket | None] = contextvars.ContextVar("ticket", default=None)
 
 
-class ServerLink:
+class ServerLink(ChannelLink):
     """On the core loop."""
 
     title = "The server"
     failure: type[KernelExecError] = RemoteError
 
     def __init__(self, connection: socket.socket, on_stop: Callable[[], None]) -> None:
+        super().__init__(connection)
         self._on_stop = on_stop
-        self.channel = Channel(connection, self._hear)
-        self._asker = Asker(self.channel.send)
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        return await self._asker.ask(method, *arguments)
-
-    def _hear(self, message: Any) -> None:
-        match message:
-            case None:
-                self.kill()
-            case ("answer", number, value):
-                self._asker.hear(number, value)
-            case ("stop",):
-                self._on_stop()
+    def _hear_news(self, message: Any) -> None:
+        if message == ("stop",):
+            self._on_stop()
 
     def kill(self) -> None:
         """Without the server, a front would only keep its port from the next."""
