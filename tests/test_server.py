@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import time
+import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -71,6 +73,22 @@ def test_a_call_is_plain_json(api):
     result = api.post("/v1/run", json=body).json()
     assert (result["output"], result["details"]["exit_code"]) == ("hi\n", 0)
     assert result["attachments"] == [{"name": "out.txt", "mime_type": "text/plain", "data": "eA=="}]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_the_client_sends_large_files_whole_with_little_memory(server, is_streamed):
+    files = {'"odd\\ é}': os.urandom(40_000_001), "empty": b"", "sub/small": b"12"}
+    code = f"import zlib\nprint([zlib.crc32(open(name, 'rb').read()) for name in {list(files)!r}])"
+    chunks = []
+    with kernelexec.connect(server.url, token=server.token) as remote:
+        remote.warm()
+        tracemalloc.start()
+        result = remote.run(code, files=files, on_output=chunks.append if is_streamed else None)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert result.stdout == f"{list(map(zlib.crc32, files.values()))}\n"
+    assert "".join(chunks) == (result.stdout if is_streamed else "")
+    assert peak < 15_000_000
 
 
 def test_a_call_streams_as_server_sent_events(api):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import os
 import stat
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
@@ -117,7 +116,13 @@ def _describe(uploads: Uploads) -> list[InputFile]:
         if size <= min(_LARGEST_EMBEDDED, room):
             data = upload.read()
             room -= size
-        with upload.open() if data is None else io.BytesIO(data) as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        digest = _digest(upload.source if data is None else data)
         files.append(InputFile(name, size, digest, data, upload.executable))
     return files
+
+
+def _digest(content: bytes | Path) -> str:
+    if not isinstance(content, Path):  # `file_digest` would copy it all.
+        return hashlib.sha256(content).hexdigest()
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

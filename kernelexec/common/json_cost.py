@@ -13,13 +13,14 @@ _QUOTE_COST = 25
 _SMALL_COST = 2**16  # Below this, an estimate that is too high does no harm.
 _MOST_QUOTES = 4_000_000
 _WIDEST_CHARACTER = 4
+_COUNTED_BYTES = 2**16
 _CONTAINERS = (dict, list)
 _DEPTH_WALKED, _ITEMS_WALKED = 3, 100  # That reaches the forms of a cell's displays.
 
 
 def structure_cost(encoded: bytes) -> int:
     """Of its lists, objects and values, less the characters of its strings."""
-    cost = _cost_of_marks(encoded) + _QUOTE_COST * encoded.count(b'"')
+    cost = _cost_of_marks(encoded) + _QUOTE_COST * _count(encoded, b'"')
     if cost < _SMALL_COST:
         return cost
     # A mark within a string is only text.
@@ -31,7 +32,17 @@ def structure_cost(encoded: bytes) -> int:
 
 
 def _cost_of_marks(encoded: bytes) -> int:
-    return sum(cost * encoded.count(mark) for mark, cost in _MARK_COSTS.items())
+    return sum(cost * _count(encoded, mark) for mark, cost in _MARK_COSTS.items())
+
+
+def _count(encoded: bytes, mark: bytes) -> int:
+    """To find the next mark is many times quicker than to count, and a file in base64 has none."""
+    count = 0
+    start = encoded.find(mark)
+    while start >= 0:
+        count += encoded.count(mark, start, start + _COUNTED_BYTES)
+        start = encoded.find(mark, start + _COUNTED_BYTES)
+    return count
 
 
 def parsed_cost(encoded: bytes) -> int:

@@ -1,61 +1,31 @@
-"""Large answers, in pieces. One piece is encoded at a time, so that neither the memory nor the loop is taken up."""
+"""The bodies of answers, and the limit on what a request's JSON may hold."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
-import pybase64
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
 from kernelexec.common.json_cost import structure_cost
+from kernelexec.common.pieces import Body, InBase64
 from kernelexec.common.sizes import KIB, MIB
 from kernelexec.export.redaction import Redactor
 from kernelexec.result import Result
 
-_PIECE_SIZE = 768 * KIB  # A multiple of three, so that the pieces' base64 can be joined.
 _SMALL_BODY = 64 * KIB
 _MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
 _EMPTY_DATA = b'"data":""'
 
 
-@dataclass(frozen=True)
-class InBase64:
-    data: bytes
-
-
-class Body:
-    def __init__(self, *parts: bytes | InBase64) -> None:
-        self._parts = parts
-        self.size = sum(-(-len(part.data) // 3) * 4 if isinstance(part, InBase64) else len(part) for part in parts)
-
-    def _small_pieces(self) -> Iterator[bytes]:
-        for part in self._parts:
-            data = part.data if isinstance(part, InBase64) else part
-            for start in range(0, len(data), _PIECE_SIZE):
-                piece = data[start : start + _PIECE_SIZE]
-                yield pybase64.b64encode(piece) if isinstance(part, InBase64) else piece
-
-    async def pieces(self) -> AsyncIterator[bytes]:
-        gathered = bytearray()
-        for piece in self._small_pieces():
-            gathered += piece
-            if len(gathered) >= _PIECE_SIZE:
-                yield bytes(gathered)
-                gathered.clear()
-                await asyncio.sleep(0)  # Sending waits only for a client that is slow.
-        if gathered:
-            yield bytes(gathered)
-
-    def response(self, media_type: str, headers: dict[str, str] | None = None) -> Response:
-        if self.size <= _PIECE_SIZE:
-            return Response(b"".join(self._small_pieces()), headers=headers, media_type=media_type)
-        headers = {**(headers or {}), "Content-Length": str(self.size)}
-        return StreamingResponse(self.pieces(), headers=headers, media_type=media_type)
+def body_response(body: Body, media_type: str, headers: dict[str, str] | None = None) -> Response:
+    if body.is_small:
+        return Response(body.whole(), headers=headers, media_type=media_type)
+    headers = {**(headers or {}), "Content-Length": str(body.size)}
+    return StreamingResponse(body.pieces(), headers=headers, media_type=media_type)
 
 
 async def holds_too_many_values(encoded: bytes) -> bool:
@@ -68,7 +38,7 @@ def as_json(value: Any) -> bytes:
 
 
 def json_response(value: Any, status: int = HTTPStatus.OK, headers: dict[str, str] | None = None) -> Response:
-    response = Body(as_json(value)).response("application/json", headers)
+    response = body_response(Body(as_json(value)), "application/json", headers)
     response.status_code = status
     return response
 

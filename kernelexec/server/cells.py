@@ -12,9 +12,10 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 from starlette.responses import Response
 
+from kernelexec.common.pieces import Body, InBase64
 from kernelexec.errors import KernelExecError
 from kernelexec.result import Chunk, Result
-from kernelexec.server.bodies import Body, InBase64, as_json, result_parts
+from kernelexec.server.bodies import as_json, body_response, result_parts
 from kernelexec.server.errors import CLIENT_GONE, response_for
 from kernelexec.server.streaming import RunCell, RunningCell, unless_client_goes
 
@@ -32,7 +33,7 @@ async def cell_response(request: Request, run: RunCell, *, stream: bool) -> Resp
     result = await unless_client_goes(request.receive, run(None))
     if result is None:
         return Response(status_code=CLIENT_GONE)
-    return Body(*await _parts_of(result)).response("application/json")
+    return body_response(Body(*await _parts_of(result)), "application/json")
 
 
 async def _streamed_response(request: Request, run: RunCell) -> Response:

@@ -10,8 +10,9 @@ from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from kernelexec.backends.protocol import Upload
+from kernelexec.common.pieces import Body
 from kernelexec.server import models
-from kernelexec.server.bodies import Body
+from kernelexec.server.bodies import body_response
 from kernelexec.server.service import TenantService
 
 _SESSION_FILE = "/v1/sessions/{id}/files/{name:file}"
@@ -27,7 +28,7 @@ register_url_convertor("file", _FileName())
 
 def _download(name: str, data: bytes) -> Response:
     disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}"
-    return Body(data).response("application/octet-stream", {"Content-Disposition": disposition})
+    return body_response(Body(data), "application/octet-stream", {"Content-Disposition": disposition})
 
 
 @router.put(_SESSION_FILE, status_code=HTTPStatus.NO_CONTENT, openapi_extra={"requestBody": {"content": models.BYTES}})

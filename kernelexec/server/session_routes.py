@@ -13,11 +13,12 @@ from pydantic import create_model
 from kernelexec.api.portal import OnOutput
 from kernelexec.api.session import AsyncSession, use_recorded
 from kernelexec.backends.session_methods import ROUTES, Route, SessionMethods
+from kernelexec.common.pieces import Body
 from kernelexec.common.text import check_code
 from kernelexec.execution.source import keywords_of
 from kernelexec.result import Result
 from kernelexec.server import models
-from kernelexec.server.bodies import Body, json_response
+from kernelexec.server.bodies import body_response, json_response
 from kernelexec.server.call_routes import public_offer
 from kernelexec.server.cells import cell_response
 from kernelexec.server.policy import ForbiddenError
@@ -93,7 +94,7 @@ async def history(id: str, service: TenantService) -> Response:
     """What the notebook is made from, for kernelexec's own client."""
     entries = await use_recorded(service.session(id), lambda session: session.entries())
     encoded = await asyncio.to_thread(encode_history, entries, service.operator_settings.env)
-    return Body(encoded).response("application/json")
+    return body_response(Body(encoded), "application/json")
 
 
 def _add_method_route(method: str, route: Route) -> None:

@@ -19,6 +19,14 @@ def test_the_cost_is_no_less_than_what_parsing_takes_and_not_far_above(item):
     assert len(value) == 20_000 and taken <= parsed_cost(encoded) <= 6 * taken
 
 
+@given(st.lists(st.sampled_from([0, 1, 65_530, 65_533, 65_534, 65_536, 200_000]), min_size=1, max_size=6))
+def test_long_strings_hide_no_value_between_them(lengths):
+    def cost_with(texts):
+        return structure_cost(json.dumps([{"a": text} for text in texts]).encode())
+
+    assert cost_with("x" * length for length in lengths) == cost_with("" for _ in lengths)
+
+
 @given(st.text(st.sampled_from('[{,:"\\a')))
 def test_marks_within_a_string_cost_nothing(text):
     padding = "[" * 1000

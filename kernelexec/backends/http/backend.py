@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
-import pybase64
+from pydantic_core import to_json
 
-from kernelexec.backends.http.client import Client, encoded
+from kernelexec.backends.http.client import Client, cell_fields, encoded
 from kernelexec.backends.http.session import HttpSession
 from kernelexec.backends.protocol import Offer, SandboxRequest, Uploads
+from kernelexec.common.pieces import Body, InBase64
 from kernelexec.common.sizes import MIB
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
@@ -19,12 +20,15 @@ from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
 
 
-def _files_as_json(files: Uploads) -> dict[str, Any]:
-    body: dict[str, Any] = {"files": {name: pybase64.b64encode_as_string(file.read()) for name, file in files.items()}}
+def _with_files(fields: Mapping[str, Any], files: Uploads) -> Body:
+    """The JSON of a call. This blocks."""
     programs = [name for name, file in files.items() if file.executable]
     if programs:
-        body["executable"] = programs
-    return body
+        fields = {**fields, "executable": programs}
+    parts: list[bytes | InBase64] = [encoded(fields).removesuffix(b"}"), b',"files":{']
+    for number, (name, file) in enumerate(files.items()):
+        parts += [b"," if number else b"", to_json(name), b':"', InBase64(file.read()), b'"']
+    return Body(*parts, b"}}")
 
 
 def _offer_from(data: Mapping[str, Any]) -> Offer:
@@ -58,10 +62,9 @@ class HttpBackend:
         await self._client.json("POST", "/v1/warm", self._changes(request) | {"code": code})
 
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
-        body: dict[str, Any] = self._changes(request) | {"code": source.code, **source.invocation}
-        if request.files:
-            body |= await in_thread(_files_as_json, request.files)
-        return await self._client.run_cell("/v1/run", body, listener, body.get("env"))
+        fields = cell_fields(source, self._changes(request), listener)
+        body = await in_thread(_with_files, fields, request.files) if request.files else fields
+        return await self._client.run_cell("/v1/run", body, listener, fields.get("env"))
 
     async def open(self, request: SandboxRequest) -> HttpSession:
         """Without its files, as for `resume`."""

@@ -11,8 +11,10 @@ from pydantic_core import from_json, to_json
 
 from kernelexec import errors
 from kernelexec.backends.output_queue import relay
+from kernelexec.common.pieces import Body
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import InputError, KernelExecError, RemoteError
+from kernelexec.execution.source import Source
 from kernelexec.result import Chunk, Listener, Result
 
 _CONNECT_SECONDS = 30
@@ -20,6 +22,7 @@ _CONNECT_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 15
 _FIRST_FAILING_STATUS = 300
 _READ_BYTES = 2**20
+_JSON = {"Content-Type": "application/json"}
 
 
 def _error_from(body: Mapping[str, Any]) -> KernelExecError:
@@ -34,6 +37,19 @@ def encoded(body: Mapping[str, Any]) -> bytes:
         return to_json(body)
     except ValueError as error:
         raise InputError(f"Bad setting: {error}") from None
+
+
+def cell_fields(source: Source, changes: Mapping[str, Any], listener: Listener | None) -> dict[str, Any]:
+    fields = {**changes, "code": source.code, **source.invocation}
+    return fields | {"stream": True} if listener else fields
+
+
+def _data_and_headers(body: Any) -> tuple[Any, dict[str, str]]:
+    if isinstance(body, Mapping):
+        return encoded(body), _JSON
+    if isinstance(body, Body):
+        return body.whole() if body.is_small else body.pieces(), _JSON | {"Content-Length": str(body.size)}
+    return body, {"Content-Type": "application/octet-stream"}
 
 
 class Client:
@@ -54,10 +70,8 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def request(self, verb: str, path: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A mapping is sent as JSON, and any other body as it is."""
-        is_json = isinstance(body, Mapping)
-        data = encoded(body) if is_json else body
-        headers = {"Content-Type": "application/json" if is_json else "application/octet-stream"}
+        """A mapping or a `Body` is sent as JSON, and any other body as it is."""
+        data, headers = _data_and_headers(body)
         sending = self._connections().request(verb, self._url + path, data=data, headers=headers, allow_redirects=False)
         try:
             async with sending as response:
@@ -82,15 +96,15 @@ class Client:
             return from_json(await response.read() or b"null")
 
     async def run_cell(
-        self, path: str, body: dict[str, Any], listener: Listener | None, env: Mapping[str, str] | None
+        self, path: str, body: dict[str, Any] | Body, listener: Listener | None, env: Mapping[str, str] | None
     ) -> Result:
         data = await (self._streamed(path, body, listener) if listener else self.json("POST", path, body))
         result = await in_thread(Result.from_dict, data) if data["attachments"] else Result.from_dict(data)
         result.secrets = data["details"].get("env_shown", {}) | dict(env or {})
         return result
 
-    async def _streamed(self, path: str, body: dict[str, Any], listener: Listener) -> Any:
-        async with self.request("POST", path, body | {"stream": True}) as response:
+    async def _streamed(self, path: str, body: dict[str, Any] | Body, listener: Listener) -> Any:
+        async with self.request("POST", path, body) as response:
             async for name, event in _events(response.content):
                 if name == b"result":
                     return event

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
-from kernelexec.backends.http.client import Client
+from kernelexec.backends.http.client import Client, cell_fields
 from kernelexec.backends.protocol import BackendSession, Offer, Uploads
 from kernelexec.backends.session_methods import ROUTES
 from kernelexec.common.sizes import MIB
@@ -62,7 +62,7 @@ class HttpSession(BackendSession):
         return answer[route.key] if route.key else answer
 
     async def run(self, source: Source, changes: Mapping[str, Any], listener: Listener | None) -> Result:
-        body = {**changes, "code": source.code, **source.invocation}
+        body = cell_fields(source, changes, listener)
         async with self._cell_order:
             return await self._client.run_cell(await self._route("run"), body, listener, self._env)
 
