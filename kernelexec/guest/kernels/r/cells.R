@@ -35,6 +35,7 @@ guarded <- function(...) {
 
 read_cell <- function(path) {
   cell$condition <- cell$calls <- NULL
+  cell$index <- 0L
   cell$expressions <- tryCatch(
     parse(path, keep.source = getOption("keep.source"), encoding = "UTF-8"),
     error = function(e) simpleError(conditionMessage(e))
@@ -46,8 +47,9 @@ read_cell <- function(path) {
 
 parse_call <- function(path) guarded(call_of(read_cell, path))
 
-expression_call <- function(index) {
-  evaluated <- internal("withVisible", cell$expressions[[index]])
+expression_call <- function() {
+  cell$index <- cell$index + 1L
+  evaluated <- internal("withVisible", cell$expressions[[cell$index]])
   guarded(call_of(`[[<-`, cell, "result", evaluated), call_of(after_expression))
 }
 
@@ -63,6 +65,8 @@ after_expression <- function() {
 
 # data.table looks for exactly this shape of call, to keep quiet after `:=`.
 print_call <- function() guarded(call_of(if (isS4(printing$x)) methods::show else print, quote(x)))
+
+is_visible <- function() cell$visible
 
 forms_call <- function() guarded(call_of(function() printing$forms <- unseen(rich_forms(printing$x))))
 

@@ -78,12 +78,31 @@ class EmbeddedR:
 
     def evaluate(self, call: Any, scope: Any = None, *, interruptible: bool = True) -> bool:
         """As R's own prompt would, by default among the globals. False if it failed."""
+        return self._value_of(call.__sexp__._cdata, scope, interruptible=interruptible) is not None
+
+    def evaluate_result_of(self, call: Any, home: Any, scope: Any = None) -> bool:
+        """Evaluate `call` in `home`, and then the call that it returns. rpy2's wrappers would take longer than both."""
+        returned = self._value_of(call.__sexp__._cdata, home, interruptible=False)
+        if returned is None:
+            return False
+        self._api.Rf_protect(returned)
+        value = self._value_of(returned, scope, interruptible=True)
+        self._api.Rf_unprotect(1)
+        return value is not None
+
+    def is_true(self, call: Any, home: Any) -> bool:
+        """`call` returns one logical value."""
+        value = self._value_of(call.__sexp__._cdata, home, interruptible=False)
+        return value is not None and self._api.LOGICAL(value)[0] == 1
+
+    def _value_of(self, call: Any, scope: Any, *, interruptible: bool) -> Any:
+        """Both are pointers, and the value lasts only until R next allocates. It is None after a failure."""
         environment = self.rinterface.globalenv if scope is None else scope
         has_failed = self._ffi.new("int *")
         self._interrupts_suspended.value = not interruptible
-        self._api.R_tryEval(call.__sexp__._cdata, environment.__sexp__._cdata, has_failed)
+        value = self._api.R_tryEval(call, environment.__sexp__._cdata, has_failed)
         self._interrupts_suspended.value = True
-        return not has_failed[0]
+        return None if has_failed[0] else value
 
     def run_exit_finalizers(self) -> None:
         self._api.R_RunExitFinalizers()

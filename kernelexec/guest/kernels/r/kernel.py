@@ -21,6 +21,7 @@ from . import pages, state
 from .embedding import EmbeddedR
 
 _SOURCES = ("cells.R", "displays.R", "tables.R", "plots.R", "patches.R", "preloaded.R", "tools.R", "state.R")
+_CALLED_OFTEN = ("expression_call", "is_visible", "print_call", "forms_call")
 _LONGEST_VALUE = 1 << 20  # A value that prints more is stdout instead of a display.
 _LARGEST_SEED = 2**31 - 1
 
@@ -49,6 +50,8 @@ class RKernel(CellKernel):
             base["sys.source"](str(Path(__file__).with_name(name)), self._helpers)
         self._pages = pages.Pages(lambda page: [Path(name) for name in self._helpers["saved_copy"](page)])
         self._warnings_call = self._helpers["warnings_call"]()
+        self._printing = self._helpers["printing"]
+        self._calls = {name: base["call"](name) for name in _CALLED_OFTEN}
 
     def preload(self, libraries: list[str]) -> None:
         self._helpers["preload"](self._r.rinterface.StrSexpVector(libraries))
@@ -79,7 +82,7 @@ class RKernel(CellKernel):
 
     def _rehearse_expression(self, path: str) -> None:
         self._evaluate("parse_call", path)
-        self._evaluate("expression_call", 1)
+        self._take_step("expression_call")
         self._helpers["rehearse"]()
 
     def add_tool(self, name: str, description: str) -> None:
@@ -117,38 +120,37 @@ class RKernel(CellKernel):
         for name in self._helpers["restore_last_page"]():
             self._pages.note_restored(name)
 
-    def _evaluate(self, helper: str, *arguments: Any, scope: Any = None) -> bool:
+    def _evaluate(self, helper: str, *arguments: Any) -> bool:
         """Evaluate the call that `helper` makes. False if it failed."""
-        return self._r.evaluate(self._helpers[helper](*arguments), scope)
+        return self._r.evaluate(self._helpers[helper](*arguments))
+
+    def _take_step(self, helper: str, scope: Any = None) -> bool:
+        """The same, for a helper that is needed for each expression."""
+        return self._r.evaluate_result_of(self._calls[helper], self._helpers, scope)
 
     def _run_expressions(self, cell: Cell) -> bool:
         self.descriptor_reserve.hold()
-        progress = self._helpers["cell"]
-        for index, line in enumerate(list(progress["lines"]), 1):
+        for line in list(self._helpers["cell"]["lines"]):
             self.write_position(cell.path, line)
-            is_ok = self._evaluate("expression_call", index)
-            if is_ok and progress["visible"][0]:
-                is_ok = (
-                    self._evaluate("print_call", scope=self._helpers["printing"])
-                    if cell.is_script
-                    else self._print_value()
-                )
+            is_ok = self._take_step("expression_call")
+            if is_ok and self._r.is_true(self._calls["is_visible"], self._helpers):
+                is_ok = self._take_step("print_call", self._printing) if cell.is_script else self._print_value()
             self._print_warnings()
             if not (is_ok or self._helpers["carries_on"]()[0]):
                 return False
         return True
 
     def _print_value(self) -> bool:
-        printing = self._helpers["printing"]
         self._printed_value = bytearray()
-        is_ok = self._evaluate("print_call", scope=printing)
+        is_ok = self._take_step("print_call", self._printing)
         text = self._printed_value
         self._printed_value = None
         self._show_pages()
         if text:
             bundle = {"text/plain": text.decode(errors="replace").removesuffix("\n")}
-            if is_ok and self._evaluate("forms_call") and len(printing["forms"]):
-                bundle.update(zip(printing["forms"].names, printing["forms"], strict=True))
+            forms: Any = self._printing["forms"] if is_ok and self._take_step("forms_call") else ()
+            if len(forms):
+                bundle.update(zip(forms.names, forms, strict=True))
             self.display(bundle)
         return is_ok
 
