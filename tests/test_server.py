@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -223,6 +224,35 @@ def test_sigterm_lets_running_cells_finish(box):
             on_output=lambda text: "go" in text and server.process.terminate(),
         )
         assert (result.stdout, server.process.wait(30)) == ("go\ndone\n", 0)
+
+
+@pytest.mark.parametrize("fronts", [0, 1])
+def test_a_second_ctrl_c_cancels_the_cells_and_still_parks_the_sessions(box, tmp_path, fronts):
+    with serving("--fronts", fronts, "--state-dir", tmp_path, token="t") as server, ThreadPoolExecutor() as pool:
+        assert not fronts or eventually(lambda: "Fronts now" in server.log.read_text(), 60)
+        with kernelexec.connect(server.url, token="t") as remote:
+            session = remote.session()
+            session.run("x = 7")
+            cells = [pool.submit(target.run, f"!sleep 81.{n}5") for n, target in enumerate((remote, session))]
+            assert eventually(lambda: processes_with("81.05") and processes_with("81.15"))
+            server.process.send_signal(signal.SIGINT)
+            time.sleep(0.5)
+            assert not any(cell.done() for cell in cells)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(20) == 130
+            assert {type(cell.exception()) for cell in cells} == {kernelexec.RemoteError}
+        assert not re.search("WARNING|ERROR|Traceback", server.log.read_text())
+    with serving("--state-dir", tmp_path, token="t") as server, kernelexec.connect(server.url, token="t") as remote:
+        assert remote.attach(session.id).run("x").output == "7\n"
+
+
+def test_a_program_that_never_closes_its_client_ends_quietly(server):
+    program = (
+        f"import kernelexec; box = kernelexec.connect({server.url!r}, token={server.token!r}); "
+        "print(box.run('6 * 7').output, end='')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("42\n", "")
 
 
 def test_the_client_never_sends_a_cell_twice():

@@ -8,6 +8,7 @@ import functools
 import os
 import queue
 import selectors
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,9 +28,16 @@ def background_loop(name: str = "core") -> asyncio.AbstractEventLoop:
         if name not in _loops:
             selector = selectors.DefaultSelector()
             loop = asyncio.SelectorEventLoop(selector)
+            loop.set_exception_handler(_report_unless_exiting)
             _loops[name] = (loop, selector)
             threading.Thread(target=loop.run_forever, name=f"kernelexec-{name}", daemon=True).start()
         return _loops[name][0]
+
+
+def _report_unless_exiting(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A program need not close an interpreter before it ends. aiohttp would complain of its connections then."""
+    if not sys.is_finalizing():
+        loop.default_exception_handler(context)
 
 
 def _forget_in_fork() -> None:

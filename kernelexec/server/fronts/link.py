@@ -98,11 +98,16 @@ class FrontLink:
         self.is_stopping = True
         call_on(background_loop(), lambda: self._channel.send(("stop",)))
 
+    def kill(self) -> None:
+        """Its clients lose their connections, and their cells are cancelled."""
+        self.is_stopping = True
+        self._process.kill()
+
     async def wait(self) -> int:
         """For its exit code. Cancelling this kills it."""
         try:
             await self._hung_up.wait()
         except asyncio.CancelledError:
-            self._process.kill()
+            self.kill()
             raise
         return await in_thread(self._process.wait)

@@ -7,9 +7,11 @@ import functools
 import gc
 import logging
 import math
+import signal
 import socket
 import sys
 import time
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -101,6 +103,7 @@ class Server(uvicorn.Server):
         self._briefing = Briefing([service.tenant for service in app.services], app.max_body, log_level, shared)
         self._fronts: set[FrontLink] = set()
         self._no_start_before = 0.0
+        self._has_dropped_clients = False
         self._tasks = BackgroundTasks()
         self._tending: asyncio.Task[None] | None = None
 
@@ -181,6 +184,22 @@ class Server(uvicorn.Server):
     def _note_answer(self, status: int) -> None:
         self.calls += 1
         self._app.metrics.count_response(status)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """On a second Ctrl-C, uvicorn would abandon the requests and the application. That is left for a third."""
+        if sig == signal.SIGINT and self.should_exit and not self._has_dropped_clients:
+            self._has_dropped_clients = True
+            asyncio.get_running_loop().call_soon_threadsafe(self._drop_clients)
+        else:
+            super().handle_exit(sig, frame)
+
+    def _drop_clients(self) -> None:
+        """A client that goes takes its cell with it."""
+        for front in self._fronts:
+            front.kill()
+        for connection in list(self.server_state.connections):
+            if not isinstance(connection, FrontLink):
+                connection.transport.abort()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._tending:
