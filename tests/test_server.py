@@ -92,6 +92,26 @@ def test_the_client_sends_large_files_whole_with_little_memory(server, is_stream
     assert peak < 15_000_000
 
 
+def test_a_sessions_small_files_go_in_few_requests(server, tmp_path):
+    program = tmp_path / "program"
+    program.write_text("echo ran")
+    program.chmod(0o755)
+    files = {f"d{n % 3}/é {n}": os.urandom(n) for n in range(300)} | {"large": bytes(2_000_000), "last": b""}
+    with kernelexec.connect(server.url, token=server.token) as remote, remote.session(language="bash") as session:
+        before = server.log.read_text().count("/files")
+        session.upload({"program": program, **files})
+        assert eventually(lambda: server.log.read_text().count("/files") - before == 3)
+        assert session.run("./program").output == "ran\n"
+        assert {name: session.download(name) for name in files} == files
+
+
+def test_files_that_are_too_large_for_one_request_go_in_several(strict):
+    token = strict.headers["Authorization"].removeprefix("Bearer ")
+    files = {str(n): os.urandom(60_000) for n in range(12)}
+    with kernelexec.connect(str(strict.base_url), token=token) as remote, remote.session(files=files) as session:
+        assert session.list_files() == dict.fromkeys(files, 60_000)
+
+
 def test_a_call_streams_as_server_sent_events(api):
     response = api.post("/v1/run", json={"code": "print(1)", "stream": True})
     events = re.findall(r"event: (\w+)\ndata: (.*)\n\n", response.text)
@@ -268,6 +288,20 @@ def test_the_client_never_sends_a_cell_twice():
         with pytest.raises(kernelexec.InputError, match="--tool"):
             box.run("1", tools={"f": lambda: 1})
     assert len(seen) == 1
+
+
+def test_a_session_on_an_older_server_is_refused_with_the_reason():
+    class Older(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(201)
+            self.end_headers()
+            self.wfile.write(b'{"id": "a", "idle_timeout": 1800}')
+
+    with web_server(Older) as port, kernelexec.connect(f"http://127.0.0.1:{port}", token="t") as box:
+        session = box.session()
+        with pytest.raises(kernelexec.RemoteError, match="older than this one"):
+            session.run("1")
 
 
 def test_the_cli_takes_a_url(server):

@@ -35,6 +35,7 @@ _STATUSES: dict[type[Exception], HTTPStatus] = {
 _SHARED_PATHS = {
     r"/v1/sessions": "GET, POST",
     r"/v1/sessions/[^/]*": "DELETE, GET",
+    r"/v1/sessions/[^/]*/files": "GET, POST",
     r"(?s)/v1/sessions/[^/]*/files/.*": "GET, PUT",
 }
 

@@ -37,6 +37,12 @@ async def upload(id: str, name: str, request: Request, service: TenantService, e
     await session.upload({name: Upload(await request.body(), executable)})
 
 
+@router.post("/v1/sessions/{id}/files", status_code=HTTPStatus.NO_CONTENT)
+async def upload_several(id: str, body: models.Files, service: TenantService) -> None:
+    session = await service.session(id)
+    await session.upload(body.uploads())
+
+
 @router.get(_SESSION_FILE, response_class=Response, responses=models.DOWNLOAD)
 async def download(id: str, name: str, service: TenantService) -> Response:
     return _download(name, await service.session(id).download(name))

@@ -60,7 +60,7 @@ class Sandbox(SandboxSettings):  # type: ignore[misc,valid-type]
     """The settings that a request may name. None may be looser than the operator's."""
 
 
-class SandboxWithFiles(Sandbox):
+class Files(RequestBody):
     files: dict[str, str] | None = Field(default=None, description="the content of each file, in base64")
     executable: list[str] | None = Field(default=None, description="the names of the files that are programs")
 
@@ -72,6 +72,10 @@ class SandboxWithFiles(Sandbox):
         if not programs <= uploads.keys():
             raise InputError(f"executable names {min(programs - uploads.keys())!r}, which is not among the files.")
         return uploads
+
+
+class SandboxWithFiles(Files, Sandbox):
+    pass
 
 
 class Warming(Sandbox):

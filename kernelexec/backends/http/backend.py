@@ -6,29 +6,16 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
-from pydantic_core import to_json
-
 from kernelexec.backends.http.client import Client, cell_fields, encoded
+from kernelexec.backends.http.files import with_files
 from kernelexec.backends.http.session import HttpSession
-from kernelexec.backends.protocol import Offer, SandboxRequest, Uploads
-from kernelexec.common.pieces import Body, InBase64
+from kernelexec.backends.protocol import Offer, SandboxRequest
 from kernelexec.common.sizes import MIB
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import InputError, UnknownSessionError
+from kernelexec.errors import InputError, RemoteError, UnknownSessionError
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Result
-
-
-def _with_files(fields: Mapping[str, Any], files: Uploads) -> Body:
-    """The JSON of a call. This blocks."""
-    programs = [name for name, file in files.items() if file.executable]
-    if programs:
-        fields = {**fields, "executable": programs}
-    parts: list[bytes | InBase64] = [encoded(fields).removesuffix(b"}"), b',"files":{']
-    for number, (name, file) in enumerate(files.items()):
-        parts += [b"," if number else b"", to_json(name), b':"', InBase64(file.read()), b'"']
-    return Body(*parts, b"}}")
 
 
 def _offer_from(data: Mapping[str, Any]) -> Offer:
@@ -63,13 +50,16 @@ class HttpBackend:
 
     async def call(self, source: Source, request: SandboxRequest, listener: Listener | None) -> Result:
         fields = cell_fields(source, self._changes(request), listener)
-        body = await in_thread(_with_files, fields, request.files) if request.files else fields
+        body = await in_thread(with_files, fields, request.files) if request.files else fields
         return await self._client.run_cell("/v1/run", body, listener, fields.get("env"))
 
     async def open(self, request: SandboxRequest) -> HttpSession:
         """Without its files, as for `resume`."""
         changes = self._changes(request)
-        return HttpSession(self._client, await self._client.json("POST", "/v1/sessions", changes), changes.get("env"))
+        opened = await self._client.json("POST", "/v1/sessions", changes)
+        if "files" not in opened:
+            raise RemoteError("Cannot use a session: the server's kernelexec is older than this one. Upgrade it.")
+        return HttpSession(self._client, opened, changes.get("env"))
 
     async def resume(self, snapshot: BinaryIO, request: SandboxRequest) -> HttpSession:
         changes = self._changes(request)

@@ -9,12 +9,13 @@ from typing import Any, BinaryIO
 from urllib.parse import quote
 
 from kernelexec.backends.http.client import Client, cell_fields
+from kernelexec.backends.http.files import in_batches, with_files
 from kernelexec.backends.protocol import BackendSession, Offer, Uploads
 from kernelexec.backends.session_methods import ROUTES
 from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
-from kernelexec.errors import ClosedError
+from kernelexec.errors import ClosedError, InputError
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Lost, Result
 from kernelexec.snapshots.file import failing_as
@@ -68,6 +69,16 @@ class HttpSession(BackendSession):
 
     async def upload(self, files: Uploads) -> None:
         folder = await self._route("files") if files else ""
+        for batch in await in_thread(in_batches, files):
+            if len(batch) == 1:
+                await self._upload_each(folder, batch)
+                continue
+            try:
+                await self._client.json("POST", folder, await in_thread(with_files, {}, batch))
+            except InputError:  # Together, they may be over the server's `max_body`.
+                await self._upload_each(folder, batch)
+
+    async def _upload_each(self, folder: str, files: Uploads) -> None:
         for name, upload in files.items():
             query = "?executable=true" if upload.executable else ""
             with upload.open() as content:
