@@ -57,12 +57,15 @@ def cpu(report, rounds, beside):
 
 
 def output(report, rounds):
-    """The script writes to memory too, and to a pipe."""
+    """The script writes to memory too, and to a pipe. The two take turns, so that both meet the same machine."""
     with kernelexec.Interpreter(runtime="bubblewrap") as box:
         for name, code in MUCH_OUTPUT.items():
             script = f"import os; os.chdir('/tmp'); os.makedirs(str(os.getpid())); os.chdir(str(os.getpid()))\n{code}"
-            ours = median(with_a_spare(box, "python", code, rounds))
-            report.compare(name, ours, BARE, median(peers.stock("bare", "python", script, rounds)))
+            ours, theirs = [], []
+            for _ in range(rounds):
+                ours += with_a_spare(box, "python", code, 1)
+                theirs += peers.stock("bare", "python", script, 1)
+            report.compare(name, median(ours), BARE, median(theirs))
 
 
 def grader(report, rounds):
