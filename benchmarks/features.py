@@ -25,6 +25,7 @@ def ran(box, code, **options):
 def measure(box, scale, rounds):
     """Seconds, by the feature."""
     numbers = "\n".join(map(str, range(100_000 * scale)))
+    files = {f"{n % 10}/{n}.csv": b"a,b\n" for n in range(100 * scale)}
     works = {
         f"a script with {100_000 * scale:,} lines in and out": ran(
             box, "import sys\nfor line in sys.stdin: print(int(line) % 7)", stdin=numbers, script=True
@@ -32,9 +33,10 @@ def measure(box, scale, rounds):
         f"a file of {10 * scale} MB in and out": ran(
             box, "cp in out", language="bash", files={"in": os.urandom(10**7 * scale)}
         ),
-        f"{100 * scale:,} files in": ran(box, "", files={f"{n % 10}/{n}.csv": b"a,b\n" for n in range(100 * scale)}),
+        f"{100 * scale:,} files in": ran(box, "", files=files),
         f"{100 * scale:,} displays": ran(box, f"for n in range({100 * scale}): display({{'n': n}})"),
         f"{10_000 * scale:,} lines from R": ran(box, f"for (n in 1:{10_000 * scale}) cat(n, '\\n')", language="r"),
+        f"{300 * scale:,} statements of R": ran(box, "x <- 1\n" * 300 * scale, language="r"),
         f"{10_000 * scale:,} lines on stderr": ran(
             box, f"import sys\nfor n in range({10_000 * scale}): print(n, file=sys.stderr)"
         ),
@@ -52,6 +54,7 @@ def measure(box, scale, rounds):
         times[f"saving {frame}"] = median(timed(lambda: session.save(snapshot), rounds))
         times[f"resuming {frame}"] = median(timed(lambda: use(box.resume(snapshot)), rounds))
         times[f"forking {frame}"] = median(timed(lambda: use(session.fork()[0]), rounds))
+        times[f"{len(files):,} files into a session"] = median(timed(lambda: session.upload(files), rounds))
     return times
 
 
