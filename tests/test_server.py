@@ -266,6 +266,17 @@ def test_a_second_ctrl_c_cancels_the_cells_and_still_parks_the_sessions(box, tmp
         assert remote.attach(session.id).run("x").output == "7\n"
 
 
+def test_a_third_ctrl_c_does_not_wait_for_a_slow_parking(box, tmp_path):
+    with serving("--state-dir", tmp_path, token="t") as server, kernelexec.connect(server.url, token="t") as remote:
+        remote.session().run("import os\nclass Slow:\n    __reduce__ = lambda _: os.system('sleep 82.25')\nx = Slow()")
+        for _ in range(3):
+            assert server.process.poll() is None
+            server.process.send_signal(signal.SIGINT)
+            time.sleep(0.7)
+        assert server.process.wait(5) == -signal.SIGINT
+        assert eventually(lambda: not processes_with("82.25"))
+
+
 def test_a_program_that_never_closes_its_client_ends_quietly(server):
     program = (
         f"import kernelexec; box = kernelexec.connect({server.url!r}, token={server.token!r}); "
@@ -291,6 +302,8 @@ def test_the_client_never_sends_a_cell_twice():
 
 
 def test_a_session_on_an_older_server_is_refused_with_the_reason():
+    deleted = []
+
     class Older(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
@@ -298,10 +311,45 @@ def test_a_session_on_an_older_server_is_refused_with_the_reason():
             self.end_headers()
             self.wfile.write(b'{"id": "a", "idle_timeout": 1800}')
 
+        def do_DELETE(self):
+            deleted.append(self.path)
+            self.send_response(204)
+            self.end_headers()
+
     with web_server(Older) as port, kernelexec.connect(f"http://127.0.0.1:{port}", token="t") as box:
         session = box.session()
         with pytest.raises(kernelexec.RemoteError, match="older than this one"):
             session.run("1")
+    assert deleted == ["/v1/sessions/a"]
+
+
+def test_files_go_one_by_one_if_a_proxy_refuses_them_together():
+    stored = {}
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def answer(self, status, content=b""):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(content)
+            return body
+
+        def do_POST(self):
+            if self.path == "/v1/sessions":
+                self.answer(201, b'{"id": "a", "files": []}')
+            else:
+                self.answer(413, b"<h1>Too large</h1>")
+
+        def do_PUT(self):
+            stored[self.path.rpartition("/")[2]] = self.answer(204)
+
+        def do_DELETE(self):
+            self.answer(204)
+
+    files = {"a": b"1", "b": b"2"}
+    with web_server(Proxy) as port, kernelexec.connect(f"http://127.0.0.1:{port}", token="t") as box:
+        box.session().upload(files)
+    assert stored == files
 
 
 def test_the_cli_takes_a_url(server):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import stat
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from kernelexec.backends.protocol import Upload, Uploads
 from kernelexec.common.names import check_name
@@ -116,13 +117,13 @@ def _describe(uploads: Uploads) -> list[InputFile]:
         if size <= min(_LARGEST_EMBEDDED, room):
             data = upload.read()
             room -= size
-        digest = _digest(upload.source if data is None else data)
+        digest = _digest(upload if data is None else Upload(data))
         files.append(InputFile(name, size, digest, data, upload.executable))
     return files
 
 
-def _digest(content: bytes | Path) -> str:
-    if not isinstance(content, Path):  # `file_digest` would copy it all.
-        return hashlib.sha256(content).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digest(upload: Upload) -> str:
+    if not isinstance(upload.source, Path):  # `file_digest` would copy it all.
+        return hashlib.sha256(upload.source).hexdigest()
+    with upload.open() as file:
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()

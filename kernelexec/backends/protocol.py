@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from kernelexec.backends.commands import CommandMethods
 from kernelexec.config import Settings
+from kernelexec.errors import InputError
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Listener, Lost, Result
@@ -31,13 +33,31 @@ class Upload:
         return Upload(Path(self.source) if isinstance(self.source, Path) else bytes(self.source), self.executable)
 
     def size(self) -> int:
-        return self.source.stat().st_size if isinstance(self.source, Path) else len(self.source)
+        if not isinstance(self.source, Path):
+            return len(self.source)
+        with _reading(self.source):
+            return self.source.stat().st_size
 
     def read(self) -> bytes:
-        return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+        if not isinstance(self.source, Path):
+            return self.source
+        with _reading(self.source):
+            return self.source.read_bytes()
 
     def open(self) -> BinaryIO:
-        return self.source.open("rb") if isinstance(self.source, Path) else io.BytesIO(self.source)
+        if not isinstance(self.source, Path):
+            return io.BytesIO(self.source)
+        with _reading(self.source):
+            return self.source.open("rb")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """The file was there when it was given, and may have gone since."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 Uploads = Mapping[str, Upload]  # By their checked names.

@@ -61,7 +61,7 @@ async def _serve(box: AsyncInterpreter, listener: socket.socket, arguments: argp
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     listener.listen(BACKLOG)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
-    async with box:  # After a third Ctrl-C, uvicorn would not close it.
+    async with box:  # If uvicorn fails, it does not close it.
         await server.serve([listener])
 
 

@@ -251,3 +251,19 @@ def test_a_module_that_a_cell_installed_wins_over_the_bundle_in_a_new_kernel(box
     with box.session(language="bash", env={"PYTHONHASHSEED": "1"}) as session:  # So that no kernel is a fork.
         session.run(install).raise_for_status()
         assert session.run("import colorama; print(colorama.__file__)", language="python").output.startswith("/home/")
+
+
+def test_an_upload_that_fills_the_disk_names_the_first_file_left_out(box):
+    with box.session(disk="2MiB", files={"large": bytes(1_750_000)}) as session:
+        with pytest.raises(kernelexec.InputError, match="Cannot put 'f3'"):
+            session.upload({f"f{n}": bytes(100_000) for n in range(5)})
+        assert list(session.list_files()) == ["f0", "f1", "f2", "large"]
+
+
+def test_a_host_file_that_has_gone_since_it_was_given_is_named(box, tmp_path):
+    path = tmp_path / "gone.txt"
+    path.touch()
+    session = box.session(files={"a": "1", "b": path})
+    path.unlink()
+    with pytest.raises(kernelexec.InputError, match=r"Cannot read .*gone\.txt"), session:
+        session.run("1")

@@ -57,7 +57,8 @@ class HttpBackend:
         """Without its files, as for `resume`."""
         changes = self._changes(request)
         opened = await self._client.json("POST", "/v1/sessions", changes)
-        if "files" not in opened:
+        if "files" not in opened:  # As in the answer of 0.1.0.
+            await self._client.json("DELETE", f"/v1/sessions/{opened['id']}")
             raise RemoteError("Cannot use a session: the server's kernelexec is older than this one. Upgrade it.")
         return HttpSession(self._client, opened, changes.get("env"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
+from http import HTTPStatus
 from typing import Any
 
 import aiohttp
@@ -69,13 +70,15 @@ class Client:
         return self._http
 
     @contextlib.asynccontextmanager
-    async def request(self, verb: str, path: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def request(
+        self, verb: str, path: str, body: Any = None, *, tolerated: HTTPStatus | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A mapping or a `Body` is sent as JSON, and any other body as it is."""
         data, headers = _data_and_headers(body)
         sending = self._connections().request(verb, self._url + path, data=data, headers=headers, allow_redirects=False)
         try:
             async with sending as response:
-                if response.status >= _FIRST_FAILING_STATUS:
+                if response.status >= _FIRST_FAILING_STATUS and response.status != tolerated:
                     raise await self._failure(response)
                 yield response
         except aiohttp.ClientConnectorError as error:

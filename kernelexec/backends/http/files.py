@@ -10,9 +10,9 @@ from pydantic_core import to_json
 from kernelexec.backends.http.client import encoded
 from kernelexec.backends.protocol import Upload, Uploads
 from kernelexec.common.pieces import Body, InBase64
-from kernelexec.common.sizes import KIB, MIB
+from kernelexec.common.sizes import KIB
 
-_BATCH_BYTES = MIB
+_BATCH_BYTES = 512 * KIB  # In base64 it stays below the 1 MiB that nginx takes by default.
 _BYTES_FOR_A_NAME = KIB
 
 

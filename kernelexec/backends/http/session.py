@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
@@ -15,7 +16,7 @@ from kernelexec.backends.session_methods import ROUTES
 from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
-from kernelexec.errors import ClosedError, InputError
+from kernelexec.errors import ClosedError
 from kernelexec.execution.source import Source
 from kernelexec.result import Listener, Lost, Result
 from kernelexec.snapshots.file import failing_as
@@ -70,13 +71,16 @@ class HttpSession(BackendSession):
     async def upload(self, files: Uploads) -> None:
         folder = await self._route("files") if files else ""
         for batch in await in_thread(in_batches, files):
-            if len(batch) == 1:
+            is_uploaded = len(batch) > 1 and await self._upload_together(folder, batch)
+            if not is_uploaded:
                 await self._upload_each(folder, batch)
-                continue
-            try:
-                await self._client.json("POST", folder, await in_thread(with_files, {}, batch))
-            except InputError:  # Together, they may be over the server's `max_body`.
-                await self._upload_each(folder, batch)
+
+    async def _upload_together(self, folder: str, files: Uploads) -> bool:
+        """False if that is too much for the server, or for a proxy in front of it."""
+        too_large = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        body = await in_thread(with_files, {}, files)
+        async with self._client.request("POST", folder, body, tolerated=too_large) as response:
+            return response.status != too_large
 
     async def _upload_each(self, folder: str, files: Uploads) -> None:
         for name, upload in files.items():

@@ -103,7 +103,6 @@ class Server(uvicorn.Server):
         self._briefing = Briefing([service.tenant for service in app.services], app.max_body, log_level, shared)
         self._fronts: set[FrontLink] = set()
         self._no_start_before = 0.0
-        self._has_dropped_clients = False
         self._tasks = BackgroundTasks()
         self._tending: asyncio.Task[None] | None = None
 
@@ -186,9 +185,9 @@ class Server(uvicorn.Server):
         self._app.metrics.count_response(status)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """On a second Ctrl-C, uvicorn would abandon the requests and the application. That is left for a third."""
-        if sig == signal.SIGINT and self.should_exit and not self._has_dropped_clients:
-            self._has_dropped_clients = True
+        """On a second Ctrl-C, uvicorn would abandon the requests and the application, with a traceback for each."""
+        if sig == signal.SIGINT and self.should_exit:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A third kills the server.
             asyncio.get_running_loop().call_soon_threadsafe(self._drop_clients)
         else:
             super().handle_exit(sig, frame)

@@ -47,7 +47,7 @@ read_cell <- function(path) {
 
 parse_call <- function(path) guarded(call_of(read_cell, path))
 
-expression_call <- function() {
+next_expression_call <- function() {
   cell$index <- cell$index + 1L
   evaluated <- internal("withVisible", cell$expressions[[cell$index]])
   guarded(call_of(`[[<-`, cell, "result", evaluated), call_of(after_expression))

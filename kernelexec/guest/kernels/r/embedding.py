@@ -96,7 +96,7 @@ class EmbeddedR:
         return value is not None and self._api.LOGICAL(value)[0] == 1
 
     def _value_of(self, call: Any, scope: Any, *, interruptible: bool) -> Any:
-        """Both are pointers, and the value lasts only until R next allocates. It is None after a failure."""
+        """`call` is a pointer. So is its value, which lasts only until R next allocates. None after a failure."""
         environment = self.rinterface.globalenv if scope is None else scope
         has_failed = self._ffi.new("int *")
         self._interrupts_suspended.value = not interruptible

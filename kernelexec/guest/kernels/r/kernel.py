@@ -21,7 +21,7 @@ from . import pages, state
 from .embedding import EmbeddedR
 
 _SOURCES = ("cells.R", "displays.R", "tables.R", "plots.R", "patches.R", "preloaded.R", "tools.R", "state.R")
-_CALLED_OFTEN = ("expression_call", "is_visible", "print_call", "forms_call")
+_CALLED_OFTEN = ("next_expression_call", "is_visible", "print_call", "forms_call")
 _LONGEST_VALUE = 1 << 20  # A value that prints more is stdout instead of a display.
 _LARGEST_SEED = 2**31 - 1
 
@@ -82,7 +82,7 @@ class RKernel(CellKernel):
 
     def _rehearse_expression(self, path: str) -> None:
         self._evaluate("parse_call", path)
-        self._take_step("expression_call")
+        self._take_step("next_expression_call")
         self._helpers["rehearse"]()
 
     def add_tool(self, name: str, description: str) -> None:
@@ -132,7 +132,7 @@ class RKernel(CellKernel):
         self.descriptor_reserve.hold()
         for line in list(self._helpers["cell"]["lines"]):
             self.write_position(cell.path, line)
-            is_ok = self._take_step("expression_call")
+            is_ok = self._take_step("next_expression_call")
             if is_ok and self._r.is_true(self._calls["is_visible"], self._helpers):
                 is_ok = self._take_step("print_call", self._printing) if cell.is_script else self._print_value()
             self._print_warnings()
