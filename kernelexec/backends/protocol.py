@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from kernelexec.backends.commands import CommandMethods
+from kernelexec.common.reading import reading
 from kernelexec.config import Settings
-from kernelexec.errors import InputError
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Listener, Lost, Result
@@ -35,29 +34,20 @@ class Upload:
     def size(self) -> int:
         if not isinstance(self.source, Path):
             return len(self.source)
-        with _reading(self.source):
+        with reading(self.source):
             return self.source.stat().st_size
 
     def read(self) -> bytes:
         if not isinstance(self.source, Path):
             return self.source
-        with _reading(self.source):
+        with reading(self.source):
             return self.source.read_bytes()
 
     def open(self) -> BinaryIO:
         if not isinstance(self.source, Path):
             return io.BytesIO(self.source)
-        with _reading(self.source):
+        with reading(self.source):
             return self.source.open("rb")
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    """The file was there when it was given, and may have gone since."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 Uploads = Mapping[str, Upload]  # By their checked names.

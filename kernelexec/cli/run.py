@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from kernelexec.cli import options
 from kernelexec.common.languages import find_language, language_of_file
-from kernelexec.common.reading import read_text
+from kernelexec.common.reading import read_text, reading
 from kernelexec.common.text import MAX_CODE_BYTES, TerminalFilter, check_code
 from kernelexec.errors import InputError
 from kernelexec.execution.source import MOST_STDIN_BYTES
@@ -41,11 +41,8 @@ def _read_stdin(arguments: argparse.Namespace) -> bytes | None:
         return None
     if arguments.stdin == arguments.path == "-":
         raise InputError("The code and --stdin cannot both come from standard input.")
-    try:
-        with sys.stdin.buffer if arguments.stdin == "-" else open(arguments.stdin, "rb") as file:
-            return file.read(MOST_STDIN_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {arguments.stdin}: {error.strerror}.") from None
+    with reading(arguments.stdin), sys.stdin.buffer if arguments.stdin == "-" else open(arguments.stdin, "rb") as file:
+        return file.read(MOST_STDIN_BYTES + 1)
 
 
 def _read_cell(arguments: argparse.Namespace) -> dict[str, Any]:

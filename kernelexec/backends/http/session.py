@@ -69,7 +69,9 @@ class HttpSession(BackendSession):
             return await self._client.run_cell(await self._route("run"), body, listener, self._env)
 
     async def upload(self, files: Uploads) -> None:
-        folder = await self._route("files") if files else ""
+        if not files:
+            return
+        folder = await self._route("files")
         for batch in await in_thread(in_batches, files):
             is_uploaded = len(batch) > 1 and await self._upload_together(folder, batch)
             if not is_uploaded:
