@@ -1,6 +1,7 @@
 """Faults on the host's side. Each gives a result or a clear error, leaves nothing behind, and the next call works."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import shutil
@@ -137,6 +138,29 @@ def test_the_next_call_works_after_parts_are_killed(roles):
     with own_box() as (box, processes):
         assert kill_each(processes(), *roles)
         assert [box.run("print(1)").stdout for _ in range(4)] == ["1\n"] * 4
+
+
+def kill_and_hold_back(process, until_closed):
+    """A tracer can stop a killed process short of its end, as a loaded machine does for a moment."""
+    ptrace = ctypes.CDLL(None).ptrace
+    ptrace.argtypes = [ctypes.c_long] * 4
+    seize, detach, stop_at_exit = 0x4206, 17, 0x40
+    if ptrace(seize, process.pid, 0, stop_at_exit):
+        pytest.skip("needs ptrace")
+    until_closed.callback(ptrace, detach, process.pid, 0, 0)
+    process.kill()
+    assert os.WIFSTOPPED(os.waitpid(process.pid, 0)[1])
+
+
+@pytest.mark.parametrize("role", ["launcher", "pid 1"])
+def test_a_spare_that_is_killed_and_has_yet_to_die_gets_no_cell(role):
+    with own_box() as (box, processes), contextlib.ExitStack() as held:
+        victims = [process for process in processes() if role_of(process) == role]
+        for process in victims:
+            kill_and_hold_back(process, until_closed=held)
+        result = box.run("print(1); import time; time.sleep(0.3)", on_output=lambda _: held.close())
+    assert victims
+    assert (result.status, result.stdout) == ("ok", "1\n")
 
 
 def test_a_session_outlives_its_template():

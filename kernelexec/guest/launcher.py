@@ -76,5 +76,6 @@ def main() -> None:
     home.create("/home/user")
     seccomp.compile_ahead()
     control = socket.socket(fileno=0)
-    wire.send(control, {})
+    with open("/proc/self/status", "rb") as status:
+        wire.send(control, {}, [status.fileno()])
     _serve(control)

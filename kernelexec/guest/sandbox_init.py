@@ -38,8 +38,9 @@ def run(request: dict[str, Any], lifeline: socket.socket) -> None:
     linux.bring_loopback_up()
     folders = _mount_own_folders(request)
     own_process = _enter_root()
+    status = os.open("status", os.O_RDONLY, dir_fd=own_process)
     _give_up_privileges(own_process, has_cgroup=request["has_cgroup"])
-    for_host = [linux.pidfd_open(1), *folders, *above_workdir]
+    for_host = [linux.pidfd_open(1), status, *folders, *above_workdir]
     wire.send(lifeline, {}, for_host)
     for descriptor in for_host:
         os.close(descriptor)

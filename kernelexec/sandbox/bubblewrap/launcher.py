@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import socket
@@ -14,10 +15,11 @@ from kernelexec.errors import SandboxError
 from kernelexec.images.store import Image
 from kernelexec.sandbox.bubblewrap import head_start
 from kernelexec.sandbox.bubblewrap.outer import UNPRIVILEGED_USER, OuterPlan, OuterSandbox
+from kernelexec.sandbox.bubblewrap.pending_kill import has_been_killed
 from kernelexec.sandbox.bubblewrap.programs import failure_from
 from kernelexec.sandbox.bubblewrap.requests import receive, send
 from kernelexec.sandbox.bubblewrap.templates import RunningTemplate
-from kernelexec.sandbox.descriptors import has_hung_up, socket_pair
+from kernelexec.sandbox.descriptors import file_of, has_hung_up, socket_pair
 from kernelexec.sandbox.environment import base_environment
 from kernelexec.sandbox.protocol import Template
 from kernelexec.sandbox.workdir import inner_mounts
@@ -34,6 +36,7 @@ class Launcher:
         self.template_variables = outer.plan.template_variables
         self._outer = outer
         self._control = outer.control
+        self._status: io.FileIO | None = None
         self._templates = {template: RunningTemplate(channel) for template, channel in outer.early_templates.items()}
 
     @classmethod
@@ -48,12 +51,13 @@ class Launcher:
             need = f" Root must be able to become the user id {UNPRIVILEGED_USER}." if os.geteuid() == 0 else ""
             raise SandboxError(f"Cannot create a sandbox: bwrap did not start ({error}).{need}") from None
         try:
-            await receive(self._control)
+            (status,) = await receive(self._control)
         except OSError:
             await in_thread(self._outer.process.wait)
             failure = self.failure()
             await self.close()
             raise failure from None
+        self._status = file_of(status)
         return self
 
     @property
@@ -62,7 +66,8 @@ class Launcher:
 
     @property
     def is_alive(self) -> bool:
-        return not has_hung_up(self._control)
+        assert self._status
+        return not (has_hung_up(self._control) or has_been_killed(self._status))
 
     def failure(self) -> SandboxError:
         """From the end of what the launcher and the templates have written."""
@@ -99,6 +104,8 @@ class Launcher:
 
     async def close(self) -> None:
         self._control.close()
+        if self._status:
+            self._status.close()
         for template in self._templates.values():
             template.close()
         await in_thread(self._outer.close)

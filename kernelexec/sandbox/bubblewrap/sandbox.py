@@ -22,6 +22,7 @@ from kernelexec.guest.constants import KILL_ALL
 from kernelexec.sandbox.bubblewrap import arguments
 from kernelexec.sandbox.bubblewrap.files import SandboxFiles
 from kernelexec.sandbox.bubblewrap.launcher import Launcher
+from kernelexec.sandbox.bubblewrap.pending_kill import has_been_killed
 from kernelexec.sandbox.bubblewrap.requests import readable, receive, send
 from kernelexec.sandbox.bubblewrap.templates import UnsupervisedProcess
 from kernelexec.sandbox.descriptors import file_of, has_hung_up, own, root_of, socket_pair, stream_socket
@@ -56,6 +57,7 @@ class BubblewrapSandbox:
         self._lifeline, self._lifeline_far_end = socket_pair()
         self._lifeline_lock = asyncio.Lock()
         self._init_pidfd: io.FileIO | None = None
+        self._init_status: io.FileIO | None = None
         self._has_had_kernel = False
         self._listeners: dict[int, socket.socket] = {}
         self._watchdog: Watchdog | None = None
@@ -74,15 +76,19 @@ class BubblewrapSandbox:
             "has_cgroup": self._cgroup is not None,
             "has_workdir": launcher.workdir_mounts is not None,
         }
-        pidfd, *folders = await launcher.ask(request, (self._lifeline, self._lifeline_far_end))
+        pidfd, status, *folders = await launcher.ask(request, (self._lifeline, self._lifeline_far_end))
         self._init_pidfd = file_of(pidfd)
+        self._init_status = file_of(status)
         self.files = SandboxFiles(launcher.user, *folders)
         if not self._cgroup:
             self._watchdog = Watchdog(pidfd, self._limits.memory)
 
     @property
     def is_alive(self) -> bool:
-        return not has_hung_up(self._lifeline)
+        assert self._init_status
+        if has_hung_up(self._lifeline) or has_been_killed(self._init_status):
+            return False
+        return self._launcher.is_alive
 
     async def start_kernel(self, template: Template, request: dict[str, Any]) -> KernelEnds:
         assert self._init_pidfd
@@ -185,6 +191,8 @@ class BubblewrapSandbox:
             self._watching.cancel()
         for end in (self._lifeline, *self._listeners.values()):
             end.close()
+        if self._init_status:
+            self._init_status.close()
         if self._init_pidfd:
             with self._init_pidfd:
                 await readable(self._init_pidfd)  # Which a pidfd is once its process has ended.
