@@ -100,6 +100,14 @@ def test_a_worker_that_was_killed_is_replaced_at_once_by_warm(wide):
     assert len(workers_of()) == 2
 
 
+def test_an_idle_worker_that_is_killed_and_has_yet_to_die_gets_no_call(wide):
+    victims = workers_of()
+    for victim in victims:
+        victim.kill()
+    assert wide.run("print(1)").stdout == "1\n"
+    assert eventually(lambda: not any(victim.is_running() for victim in victims))
+
+
 def test_the_callers_own_classes_reach_a_worker_as_plain_values(wide, tmp_path):
     Word = enum.StrEnum("Word", {"BASH": "bash", "CODE": "echo $1 $A; cat bash", "TOOL": "tool"})
     data = type("Data", (bytes,), {})(b"in\n")

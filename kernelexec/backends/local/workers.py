@@ -6,6 +6,7 @@ Each has its own loop, templates and spares. Sessions stay in the interpreter's 
 from __future__ import annotations
 
 import asyncio
+import io
 import logging
 import operator
 import time
@@ -18,8 +19,10 @@ from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
 from kernelexec.errors import KernelExecError, SandboxError
+from kernelexec.sandbox.descriptors import own
 from kernelexec.sandbox.limits.budget import MemoryBudget
 from kernelexec.sandbox.limits.ledger import Ledger
+from kernelexec.sandbox.pending_kill import has_been_killed
 
 _log = logging.getLogger(__name__)
 _COUNTING_SECONDS = 0.5
@@ -38,6 +41,7 @@ class _WorkerLink(ChannelLink):
         self._ledger = ledger
         self._tasks = tasks
         self._process, connection = start_child("kernelexec.backends.local.worker", ledger.fileno())
+        self.status = own(io.FileIO(f"/proc/{self._process.pid}/status"))
         super().__init__(connection)
         self.channel.send(("begin", settings, row, logging.getLogger("kernelexec").getEffectiveLevel()))
 
@@ -51,6 +55,7 @@ class _WorkerLink(ChannelLink):
             return
         super().kill()
         self._process.kill()
+        self.status.close()
         self._ledger.clear(self.row)
         self._tasks.start(self._reap())
 
@@ -79,7 +84,11 @@ class Workers:
         """The worker for a new call, unless the core loop is to run it."""
         self._calls += 1
         self._start_tending()
-        return min(self.ready()[: self._wanted], key=_running_calls, default=None)
+        chosen = min(self.ready()[: self._wanted], key=_running_calls, default=None)
+        # Under load, the look would slow the one process that admits every call.
+        if chosen and not chosen.running_calls and has_been_killed(self._links[chosen].status):
+            return None
+        return chosen
 
     def ready(self) -> list[Member]:
         return [member for member, link in self._links.items() if member.pool_size and link.is_alive]

@@ -15,12 +15,12 @@ from kernelexec.errors import SandboxError
 from kernelexec.images.store import Image
 from kernelexec.sandbox.bubblewrap import head_start
 from kernelexec.sandbox.bubblewrap.outer import UNPRIVILEGED_USER, OuterPlan, OuterSandbox
-from kernelexec.sandbox.bubblewrap.pending_kill import has_been_killed
 from kernelexec.sandbox.bubblewrap.programs import failure_from
 from kernelexec.sandbox.bubblewrap.requests import receive, send
 from kernelexec.sandbox.bubblewrap.templates import RunningTemplate
 from kernelexec.sandbox.descriptors import file_of, has_hung_up, socket_pair
 from kernelexec.sandbox.environment import base_environment
+from kernelexec.sandbox.pending_kill import has_been_killed
 from kernelexec.sandbox.protocol import Template
 from kernelexec.sandbox.workdir import inner_mounts
 

@@ -22,7 +22,6 @@ from kernelexec.guest.constants import KILL_ALL
 from kernelexec.sandbox.bubblewrap import arguments
 from kernelexec.sandbox.bubblewrap.files import SandboxFiles
 from kernelexec.sandbox.bubblewrap.launcher import Launcher
-from kernelexec.sandbox.bubblewrap.pending_kill import has_been_killed
 from kernelexec.sandbox.bubblewrap.requests import readable, receive, send
 from kernelexec.sandbox.bubblewrap.templates import UnsupervisedProcess
 from kernelexec.sandbox.descriptors import file_of, has_hung_up, own, root_of, socket_pair, stream_socket
@@ -31,6 +30,7 @@ from kernelexec.sandbox.limits.cgroups import Cgroup
 from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.limits.waits import waits_in_proc
 from kernelexec.sandbox.limits.watchdog import Watchdog
+from kernelexec.sandbox.pending_kill import has_been_killed
 from kernelexec.sandbox.protocol import KernelEnds, KernelProcess, Limits, Template
 from kernelexec.sandbox.supervised import SupervisedProcess
 

@@ -1,7 +1,7 @@
 """Tells that a process has been killed, before it has died.
 
-A killed process keeps its sockets open until it next gets a CPU, and only then does a pid 1 take its namespace
-with it. A cell that began in the meantime would crash.
+A killed process keeps its sockets open until it has had a CPU and freed its memory. Only then does a pid 1 take
+its namespace with it. A cell that was sent there in the meantime would fail.
 """
 
 from __future__ import annotations
