@@ -93,11 +93,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*words, token):
+def serving(*words, token, wrapper=()):
     env = os.environ | ({"KERNELEXEC_TOKEN": token} if token else {})
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
-        process = subprocess.Popen([*CLI, "serve", "--port", "0", *map(str, words)], stderr=file, env=env)
+        process = subprocess.Popen([*wrapper, *CLI, "serve", "--port", "0", *map(str, words)], stderr=file, env=env)
         try:
             eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 400)
             found = re.search(r"Serving on (\S+)", log.read_text())

@@ -9,12 +9,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+import psutil
 import pytest
-from support import engine_is_there, eventually
+from support import engine_is_there, eventually, serving
 
 import kernelexec
 from kernelexec.sandbox.limits import hierarchy
 
+MIB = 2**20
 # Each takes 300 MiB, a piece at a time.
 TAKES = {
     "heap": "import time; held = []\nfor _ in range(30): held.append(b'x' * 10 * 2**20); time.sleep(0.005)",
@@ -124,12 +127,64 @@ def cgroup_of(size):
         )
 
 
+def within(cgroup):
+    """The start of a command that runs there."""
+    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup / "cgroup.procs"]
+
+
 @pytest.mark.parametrize(("kind", "cgroups"), [("heap", "true"), ("file", "false")])
 def test_by_default_the_host_survives_in_a_small_cgroup(box, kind, cgroups):
     with cgroup_of(1200 * 2**20) as folder:
-        command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', folder / "cgroup.procs", sys.executable, __file__, kind]
+        command = [*within(folder), sys.executable, __file__, kind]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"KERNELEXEC_CGROUPS": cgroups})
     assert done.returncode == 0, done.stderr
+
+
+@contextlib.contextmanager
+def small_server():
+    with (
+        cgroup_of(900 * MIB) as folder,
+        serving(token="t", wrapper=within(folder)) as server,
+        kernelexec.connect(server.url, token="t", language="bash") as remote,
+        httpx.Client(base_url=server.url, headers={"Authorization": "Bearer t"}, timeout=60) as api,
+    ):
+        yield psutil.Process(server.process.pid), remote, api
+
+
+@pytest.mark.parametrize(("size", "count"), [(40 * MIB, 8), (4 * MIB, 80)])
+def test_a_server_refuses_the_uploads_that_it_has_no_memory_for_and_keeps_its_sessions(box, size, count):
+    files = {"in": bytes(size)}
+
+    def call(_=None):
+        try:
+            return remote.run("wc -c < in", files=files).stdout
+        except kernelexec.CapacityError as error:
+            return "refused" if "no memory for this" in str(error) else error
+
+    with small_server() as (server, remote, _), remote.session() as session:
+        session.run("x=42")
+        at_rest = server.memory_info().rss
+        with ThreadPoolExecutor(count) as pool:
+            assert set(pool.map(call, range(count))) <= {f"{size}\n", "refused"}
+        assert eventually(lambda: server.memory_info().rss < at_rest + 100 * MIB)
+        assert [call() for _ in range(3)] == [f"{size}\n"] * 3
+        assert session.run("echo $x").stdout == "42\n"
+
+
+def test_a_body_that_would_swell_past_the_memory_is_refused_in_each_protocols_way(box):
+    def in_pieces():
+        return (bytes(MIB) for _ in range(250))
+
+    # For its one emoji, Python would keep each character in four bytes.
+    wide = json.dumps({"code": "1", "language": "bash", "stdin": "\N{SNAKE}" + "x" * 90 * MIB}, ensure_ascii=False)
+    as_json = {"Content-Type": "application/json"}
+    with small_server() as (_, remote, api):
+        refusal = api.post("/v1/run", content=wide, headers=as_json)
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+        assert refusal.json()["error"]["type"] == "CapacityError"
+        assert api.post("/v1/run", content=in_pieces(), headers=as_json).status_code == 429
+        assert api.post("/run_code", content=wide).status_code == 504
+        assert remote.run("echo 1").stdout == "1\n"
 
 
 if __name__ == "__main__":

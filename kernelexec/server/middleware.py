@@ -1,4 +1,4 @@
-"""What every request passes through: the token, the limit on its size, safe headers, and the log."""
+"""What every request passes through: the token, the limits on its body, safe headers, and the log."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Receive, Scope, Send
 
-from kernelexec.common.sizes import size_text
 from kernelexec.common.telemetry import id_of_secret
-from kernelexec.server.bodies import holds_too_many_values
 from kernelexec.server.errors import CLIENT_GONE
 from kernelexec.server.native import HEALTH_PATH
+from kernelexec.server.request_bodies import Expected, read_body
+from kernelexec.server.request_memory import RequestMemory, Reservation
 from kernelexec.server.service import SERVICE_KEY
 from kernelexec.server.wire_protocol import WireProtocol
 
@@ -36,7 +36,7 @@ class RequestGuard:
         self._protocols = protocols
         self.max_body = max_body
         self._on_status = on_status
-        self._too_large = f"The request's body is over this server's limit of {size_text(max_body)}."
+        self._memory = RequestMemory()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -59,38 +59,28 @@ class RequestGuard:
                 self._on_status(status)
             await send(message)
 
+        reservation = Reservation(self._memory)
         try:
             app = protocol.app
             try:
                 scope[SERVICE_KEY] = protocol.admit(connection)
                 if scope["type"] == "http" and not protocol.bounds_own_body(connection):
-                    receive = _after(await self._read_body(protocol, connection, receive), receive)
+                    expected = self._expected_body(protocol, connection)
+                    receive = _after(await read_body(receive, expected, reservation), receive)
             except HTTPException as error:
                 is_http = scope["type"] == "http"
                 app = protocol.failure(connection, error.status_code, error.detail) if is_http else _refuse_socket
             await app(scope, receive, send_with_headers)
         finally:
+            reservation.close()
             _log_request(scope, status or CLIENT_GONE, time.perf_counter() - started)
 
-    async def _read_body(self, protocol: WireProtocol, connection: HTTPConnection, receive: Receive) -> Message:
-        """As one message, if it is within the limits. A route would parse it before it could be refused."""
-        limit = self.max_body if connection.scope[SERVICE_KEY] else 0
-        too_large = HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
-        if int(connection.headers.get("content-length", 0)) > limit:
-            raise too_large
-        pieces = []
-        size = 0
-        message: Message = {"more_body": True}
-        while message.get("more_body"):
-            message = await receive()
-            pieces.append(message.get("body", b""))
-            size += len(pieces[-1])
-            if size > limit:
-                raise too_large
-        body = b"".join(pieces)
-        if not protocol.carries_file(connection) and await holds_too_many_values(body):
-            raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, "Bad request: its JSON holds too many values.")
-        return {**message, "body": body}
+    def _expected_body(self, protocol: WireProtocol, connection: HTTPConnection) -> Expected:
+        return Expected(
+            size=int(connection.headers.get("content-length", 0)),
+            most_bytes=self.max_body if connection.scope[SERVICE_KEY] else 0,
+            is_json=not protocol.carries_file(connection),
+        )
 
 
 async def _refuse_socket(_scope: Scope, _receive: Receive, send: Send) -> None:

@@ -9,7 +9,8 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from kernelexec.server.errors import failure
+from kernelexec.errors import CapacityError
+from kernelexec.server.errors import failure, response_for
 from kernelexec.server.service import Service
 from kernelexec.server.wire_protocol import Tokens, WireProtocol, credentials_in
 
@@ -34,6 +35,8 @@ class NativeProtocol(WireProtocol):
     def failure(self, connection: HTTPConnection, status: int, message: str) -> Response:
         if status == HTTPStatus.UNAUTHORIZED:
             return failure(status, "RemoteError", message, {"WWW-Authenticate": "Bearer"})
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            return response_for(CapacityError(message))
         return failure(status, "InputError", message)
 
     def carries_file(self, connection: HTTPConnection) -> bool:

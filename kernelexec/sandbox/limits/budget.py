@@ -98,12 +98,12 @@ class MemoryBudget:
         return self._left_by_system([]) - self._reserve // 2
 
     def _left_by_system(self, accounts: list[Account]) -> int:
-        rooms = [hierarchy.available_memory()]
+        limits = {}
         for cgroup, limit in self._limits.items():
             # A container lies elsewhere, and is held to the host's limit all the same.
             elsewhere = sum(account.used for account in accounts if not _is_within(account.sandbox.cgroup, cgroup))
-            rooms.append(limit - hierarchy.memory_held(cgroup) - elsewhere)
-        return min(rooms)
+            limits[cgroup] = limit - elsewhere
+        return hierarchy.memory_left(limits)
 
     def _room_beside(self, accounts: list[Account]) -> int:
         self._used = self.ledger.total_with(sum(account.used for account in accounts))

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from kernelexec.common.sizes import KIB
@@ -93,6 +94,11 @@ def memory_held(cgroup: str | Path, file_bytes: int = 0) -> int:
     reclaimable = sum(map(int, _RECLAIMABLE[is_v2()].findall(statistics)))
     counted_file_bytes = sum(map(int, _SHARED_MEMORY.findall(statistics)))
     return max(0, usage - reclaimable) + max(0, file_bytes - counted_file_bytes)
+
+
+def memory_left(limits: Mapping[Path, int]) -> int:
+    """The least that the machine leaves, or any of these cgroups."""
+    return min([available_memory(), *(limit - memory_held(cgroup) for cgroup, limit in limits.items())])
 
 
 def is_delegated(place: Path) -> bool:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Awaitable, Mapping
 from http import HTTPStatus
 
-from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -37,8 +36,8 @@ from kernelexec.server.wire_protocol import (
 async def _answer(request: Request, work: Awaitable[Reply]) -> Response:
     try:
         answer = await unless_client_goes(request.receive, work)
-    except CapacityError as error:
-        raise HTTPException(HTTPStatus.GATEWAY_TIMEOUT, f"{error} Send the request again.") from None
+    except CapacityError:
+        raise
     except KernelExecError as error:
         answer = running.reply("SandboxError", str(error))
     return json_response(answer) if answer else Response(status_code=CLIENT_GONE)
@@ -88,6 +87,8 @@ class FusionProtocol(WireProtocol):
         return service
 
     def failure(self, connection: HTTPConnection, status: int, message: str) -> Response:
+        if status == HTTPStatus.TOO_MANY_REQUESTS:  # verl would not try again after that one.
+            return json_response({"detail": f"{message} Send the request again."}, HTTPStatus.GATEWAY_TIMEOUT)
         return json_response({"detail": message}, status)
 
 
