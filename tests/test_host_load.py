@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import uvicorn
 from starlette.testclient import TestClient
@@ -140,6 +141,27 @@ def test_a_large_attachment_or_body_neither_swells_nor_stalls_the_server(box):
                 waits = [api.get("/health").elapsed.total_seconds() for _ in iter(downloading.done, True)]
                 assert (downloading.result() > 333 * MIB, max(waits) < 0.5) == (True, True)
         assert peak_of(server.process.pid) - at_rest < 600 * MIB
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_the_server_frees_a_large_answer_once_it_is_sent_or_abandoned(box, is_read):
+    call = {"code": "head -c 100M /dev/zero > f", "language": "bash"}
+    with (
+        serving(token="t") as server,
+        httpx.Client(base_url=server.url, headers={"Authorization": "Bearer t"}, timeout=60) as api,
+    ):
+        session = f"/v1/sessions/{api.post('/v1/sessions', json={}).json()['id']}"
+        process = psutil.Process(server.process.pid)
+        at_rest = process.memory_info().rss
+        for verb, path, body in [
+            ("POST", "/v1/run", call),
+            ("POST", f"{session}/run", call | {"stream": True}),
+            ("GET", f"{session}/files/f", None),
+        ]:
+            with api.stream(verb, path, json=body) as response:
+                assert process.memory_info().rss > at_rest + 90 * MIB
+                assert not is_read or len(response.read()) >= 100 * MIB
+            assert eventually(lambda: process.memory_info().rss < at_rest + 50 * MIB), path
 
 
 @pytest.fixture

@@ -41,7 +41,6 @@ _EXTRAS = {  # By the module that they bring.
     "fastapi": "server",
     "uvicorn": "server",
     "httptools": "server",
-    "sse_starlette": "server",
     "prometheus_client": "server",
     "websockets": "server",
     "ray": "ray",

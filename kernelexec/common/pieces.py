@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 
 import pybase64
@@ -34,7 +34,7 @@ class Body:
     def whole(self) -> bytes:
         return b"".join(self._small_pieces())
 
-    async def pieces(self) -> AsyncIterator[bytes]:
+    async def pieces(self) -> AsyncGenerator[bytes, None]:
         gathered = bytearray()
         for piece in self._small_pieces():
             gathered += piece

@@ -8,13 +8,14 @@ from http import HTTPStatus
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from kernelexec.common.json_cost import structure_cost
 from kernelexec.common.pieces import Body, InBase64
 from kernelexec.common.sizes import KIB, MIB
 from kernelexec.export.redaction import Redactor
 from kernelexec.result import Result
+from kernelexec.server.streaming import StreamedResponse
 
 SMALL_BODY = 64 * KIB
 _MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
@@ -25,7 +26,7 @@ def body_response(body: Body, media_type: str, headers: dict[str, str] | None = 
     if body.is_small:
         return Response(body.whole(), headers=headers, media_type=media_type)
     headers = {**(headers or {}), "Content-Length": str(body.size)}
-    return StreamingResponse(body.pieces(), headers=headers, media_type=media_type)
+    return StreamedResponse(body.pieces(), media_type, headers=headers)
 
 
 async def holds_too_many_values(encoded: bytes) -> bool:

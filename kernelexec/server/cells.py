@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncGenerator
 
-from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -17,9 +14,11 @@ from kernelexec.errors import KernelExecError
 from kernelexec.result import Chunk, Result
 from kernelexec.server.bodies import as_json, body_response, result_parts
 from kernelexec.server.errors import CLIENT_GONE, response_for
-from kernelexec.server.streaming import RunCell, RunningCell, unless_client_goes
+from kernelexec.server.streaming import RunCell, RunningCell, StreamedResponse, unless_client_goes
 
 _FEW_ATTACHMENTS = 20
+_EVENTS_TYPE = "text/event-stream; charset=utf-8"
+_UNBUFFERED = {"X-Accel-Buffering": "no"}  # For nginx.
 
 
 async def _parts_of(result: Result) -> list[bytes | InBase64]:
@@ -45,36 +44,21 @@ async def _streamed_response(request: Request, run: RunCell) -> Response:
         if isinstance(first, KernelExecError):
             return response_for(first)
         unless_streamed.pop_all()
-    return _CellEvents(cell)
+    return StreamedResponse(_server_sent(cell), _EVENTS_TYPE, on_end=cell.close, headers=_UNBUFFERED)
 
 
-async def _server_sent(cell: RunningCell) -> AsyncIterator[ServerSentEvent | bytes]:
+async def _server_sent(cell: RunningCell) -> AsyncGenerator[bytes, None]:
+    """JSON has no line break, so each event's data is one line. The client of kernelexec 0.1 cannot read a ping."""
     event = await cell.next_event()
     while isinstance(event, Chunk):
-        yield _frame("output", as_json({"text": str(event), "kind": event.kind, "output": event.output}))
+        yield _frame(b"output", as_json({"text": str(event), "kind": event.kind, "output": event.output}))
         event = await cell.next_event()
     if isinstance(event, Result):
-        # JSON has no line break, so one event can be sent in pieces.
         async for piece in Body(b"event: result\ndata: ", *await _parts_of(event), b"\n\n").pieces():
             yield piece
     else:
-        yield _frame("error", bytes(response_for(event).body))
+        yield _frame(b"error", bytes(response_for(event).body))
 
 
-def _frame(name: str, data: bytes) -> ServerSentEvent:
-    return ServerSentEvent(data.decode(), event=name, sep="\n")
-
-
-class _CellEvents(EventSourceResponse):
-    """The cell is cancelled when the response ends, however it ends."""
-
-    def __init__(self, cell: RunningCell) -> None:
-        # The client of kernelexec 0.1 cannot read a ping. A server that is stopping lets its cells finish.
-        super().__init__(_server_sent(cell), ping=0, shutdown_grace_period=math.inf)
-        self._cell = cell
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._cell.close()
+def _frame(name: bytes, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name, data)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from http import HTTPStatus
 from typing import TypeVar
 
 from starlette.responses import Response
@@ -122,12 +123,23 @@ class BreakOffError(Exception):
 
 
 class StreamedResponse(Response):
-    """Unlike Starlette's own, it notices that its client has gone even while it has nothing to send."""
+    """Unlike Starlette's own, it notices that its client has gone even while it has nothing to send.
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str, on_end: Callable[[], object]) -> None:
+    It also frees what it was sending at once. Starlette's would leave that in a cycle, for the garbage collector.
+    """
+
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        media_type: str,
+        on_end: Callable[[], object] = lambda: None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         self._pieces = pieces
         self._on_end = on_end
-        self.raw_headers = [(b"content-type", media_type.encode())]
+        self.status_code = HTTPStatus.OK
+        self.background = None
+        self.init_headers({**(headers or {}), "Content-Type": media_type})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -141,7 +153,7 @@ class StreamedResponse(Response):
 
     async def _send_all(self, send: Send) -> None:
         async with contextlib.aclosing(self._pieces):
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.start", "status": int(self.status_code), "headers": self.raw_headers})
             async for piece in self._pieces:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
