@@ -69,6 +69,13 @@ def test_a_bare_request_with_the_token_in_the_query_is_enough(server):
     assert started["id"] not in server.log.read_text()
 
 
+def test_large_requests_cannot_pile_up_behind_a_running_cell(kernel):
+    begin(kernel, "print(flush=True); import time; time.sleep(60)")
+    sent = [kernel.send("execute_request", code="#" * 7_000_000) for _ in range(11)]
+    refusal = kernel.receive()
+    assert (refusal["parent_header"]["msg_id"], refusal["content"]["ename"]) == (sent[-1], "CapacityError")
+
+
 def test_nothing_works_without_the_token(server, kernel):
     for path in ("/api", "/api/kernels", kernel.path, "/api/kernels?token=wrong"):
         assert httpx.get(server.url + path).status_code == 403

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from kernelexec.api import jupyter_messages
 from kernelexec.api.jupyter_messages import Content
+from kernelexec.common.json_cost import cost_of
+from kernelexec.common.sizes import MIB, size_text
 from kernelexec.common.telemetry import error_name
 from kernelexec.errors import CapacityError, KernelExecError
 from kernelexec.server.jupyter.clients import Clients
@@ -22,11 +24,13 @@ from kernelexec.server.service import Service
 
 _log = logging.getLogger(__name__)
 _MOST_WAITING = 2000  # More than the cells of a notebook that is run whole.
+_MOST_WAITING_BYTES = 64 * MIB
 
 
 class _Request(NamedTuple):
     message: ClientMessage
     session_id: str  # Of the client that sent it.
+    size: int  # In memory.
     is_aborted: bool = False
 
 
@@ -55,17 +59,25 @@ class Kernel:
         }
 
     async def take(self, message: ClientMessage, session_id: str) -> None:
-        request = _Request(message, session_id)
+        request = _Request(message, session_id, cost_of([message.header, message.content]))
         if not message.kind.endswith("_request"):
             await self._refuse_comm(message)
         elif message.channel == "control" and message.kind != "execute_request":
             await self._answer(request)
-        elif len(self._waiting) >= _MOST_WAITING:
-            refusal = CapacityError(f"{_MOST_WAITING:,} requests are waiting for this kernel already.")
+        elif self._is_line_full:
+            refusal = CapacityError(
+                f"{len(self._waiting):,} requests are waiting for this kernel already. "
+                f"The limit is {_MOST_WAITING:,}, or {size_text(_MOST_WAITING_BYTES)} of them."
+            )
             await self._reply(request, {"status": "error", **jupyter_messages.failure_from(refusal)}, _now())
         else:
             self._waiting.append(request)
             self._start_working()
+
+    @property
+    def _is_line_full(self) -> bool:
+        waiting_bytes = sum(request.size for request in self._waiting)
+        return len(self._waiting) >= _MOST_WAITING or waiting_bytes >= _MOST_WAITING_BYTES
 
     def _start_working(self) -> None:
         if not self._is_held and (self._worker is None or self._worker.done()):
