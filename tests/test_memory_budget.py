@@ -1,5 +1,6 @@
 """All sandboxes together stay within `total_memory`, or within what the host's own cgroup leaves."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -16,6 +17,8 @@ from support import engine_is_there, eventually, serving
 
 import kernelexec
 from kernelexec.sandbox.limits import hierarchy
+from kernelexec.sandbox.limits.budget import MemoryBudget
+from kernelexec.server.file_store import FileStore
 
 MIB = 2**20
 # Each takes 300 MiB, a piece at a time.
@@ -185,6 +188,45 @@ def test_a_body_that_would_swell_past_the_memory_is_refused_in_each_protocols_wa
         assert api.post("/v1/run", content=in_pieces(), headers=as_json).status_code == 429
         assert api.post("/run_code", content=wide).status_code == 504
         assert remote.run("echo 1").stdout == "1\n"
+
+
+def test_a_server_refuses_the_downloads_that_it_has_no_memory_for_and_keeps_the_file(box):
+    with small_server() as (_, remote, api), remote.session(max_attachment_bytes="1MiB") as session:
+        session.run("head -c 150M /dev/zero > f")
+        with contextlib.ExitStack() as unread:
+            path = f"/v1/sessions/{session.id}/files/f"
+            statuses = [unread.enter_context(api.stream("GET", path)).status_code for _ in range(8)]
+        assert (statuses[0], statuses[-1], set(statuses)) == (200, 429, {200, 429})
+        assert eventually(lambda: api.get(path).content == bytes(150 * MIB))
+
+
+def test_a_server_refuses_the_files_of_mcp_that_it_has_no_memory_for_and_keeps_them(monkeypatch):
+    store = FileStore(seconds=60)
+    result_id = store.keep([kernelexec.Attachment("large", "text/plain", bytes(MIB))])
+    with monkeypatch.context() as short:
+        short.setattr(hierarchy, "available_memory", lambda: 0)
+        with pytest.raises(kernelexec.CapacityError, match="no memory"):
+            store.get(result_id, "large")
+        assert json.loads(store.get(result_id, "").data) == {"files": {"large": MIB}}
+    assert store.get(result_id, "large").data == bytes(MIB)
+
+
+def test_copies_that_begin_together_are_not_given_the_same_room(monkeypatch):
+    left = 1000 * MIB
+
+    async def copy(budget):
+        nonlocal left
+        async with budget.copying_out(400 * MIB) as room:
+            await asyncio.sleep(0.01)
+            left -= min(room, 400 * MIB)
+        return room >= 400 * MIB
+
+    async def copy_four():
+        budget = MemoryBudget(None)
+        return await asyncio.gather(*(copy(budget) for _ in range(4)))
+
+    monkeypatch.setattr(hierarchy, "available_memory", lambda: left)
+    assert (asyncio.run(copy_four()), left > 0) == ([True, True, False, False], True)
 
 
 if __name__ == "__main__":

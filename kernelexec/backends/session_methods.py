@@ -95,6 +95,7 @@ class SessionMethods:
 
         Raises:
             MissingFileError: There is no such file. A link is not followed.
+            CapacityError: The host has no memory for it now.
         """
         return bytes(await self._forward("download", name=check_name(name)))
 

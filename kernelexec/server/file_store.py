@@ -10,8 +10,10 @@ import time
 from collections.abc import Sequence
 
 from kernelexec.common.sizes import MIB, size_text
-from kernelexec.errors import MissingFileError
+from kernelexec.errors import CapacityError, MissingFileError
 from kernelexec.result import Attachment
+from kernelexec.server.bodies import SMALL_BODY
+from kernelexec.server.request_memory import RequestMemory
 
 QUOTA = 2048 * MIB
 _ROW_BYTES = 1024  # What an empty file counts for.
@@ -29,6 +31,7 @@ class FileStore:
         self._quota = quota
         self._size = 0
         self._lock = threading.Lock()
+        self._memory = RequestMemory()
         # With no name, the database is a file that is gone once this process is, however it ends.
         self._database = sqlite3.connect("", check_same_thread=False, isolation_level=None)
         self._database.executescript(_SCHEMA)
@@ -50,12 +53,15 @@ class FileStore:
                 raise OSError(str(error)) from None
         return result_id
 
-    def get(self, result_id: str, name: str) -> Attachment:
-        """The empty name gives a list of the result's files, in JSON."""
-        query = "SELECT name, mime_type, data FROM files WHERE result = ? AND name = ?"
+    def get(self, result_id: str, name: str, *, copies: int = 2) -> Attachment:
+        """The empty name gives a list of the result's files, in JSON. There must be memory for so many `copies`."""
+        source = "FROM files WHERE result = ? AND name = ?"
         with self._lock:
             self._drop_old(room_for=0)
-            row = self._database.execute(query, (result_id, name)).fetchone()
+            (size,) = self._database.execute(f"SELECT total(length(data)) {source}", (result_id, name)).fetchone()
+            if size > SMALL_BODY and size * copies > self._memory.room():
+                raise CapacityError("The server has no memory for this file now. It is kept, so try again later.")
+            row = self._database.execute(f"SELECT name, mime_type, data {source}", (result_id, name)).fetchone()
         if row is None:
             raise MissingFileError(
                 f"There is no such file. A result's files are kept for {self.seconds:g} seconds, "

@@ -13,11 +13,12 @@ from mcp.server import ServerRequestContext
 
 from kernelexec.api.session import AsyncSession
 from kernelexec.common.names import by_importance
-from kernelexec.errors import MissingFileError
+from kernelexec.errors import CapacityError, MissingFileError
 from kernelexec.result import Result
 from kernelexec.server.file_store import FileStore
 
 _ROUTE = "/v1/files/"
+_COPIES_IN_JSON = 7  # The file, and its base64 at each step on the way to an answer.
 _URLS_SHOWN = 5
 
 
@@ -63,9 +64,11 @@ class ServerOutlet:
     ) -> types.ReadResourceResult:
         result_id, _, name = params.uri.partition(_ROUTE)[2].partition("/")
         try:
-            file = await asyncio.to_thread(self._store.get, result_id, unquote(name))
+            file = await asyncio.to_thread(self._store.get, result_id, unquote(name), copies=_COPIES_IN_JSON)
         except MissingFileError as error:
             raise MCPError(types.INVALID_PARAMS, str(error)) from None
+        except CapacityError as error:
+            raise MCPError(types.INTERNAL_ERROR, str(error)) from None
         blob = await asyncio.to_thread(base64.b64encode, file.data)
         content = types.BlobResourceContents(uri=params.uri, mime_type=file.mime_type, blob=blob.decode())
         return types.ReadResourceResult(contents=[content])

@@ -16,7 +16,7 @@ from kernelexec.backends.local.services import HostServices
 from kernelexec.backends.local.shelves import Sets
 from kernelexec.backends.local.spares import Spare, SparePool
 from kernelexec.backends.protocol import Uploads
-from kernelexec.common.sizes import KIB, MIB
+from kernelexec.common.sizes import KIB
 from kernelexec.common.telemetry import error_name, span
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
@@ -28,17 +28,29 @@ from kernelexec.execution.report import build_result
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Chunk, Listener, Result
-from kernelexec.sandbox.protocol import KernelEnds
+from kernelexec.sandbox.limits.budget import ALWAYS_COPIED_BYTES
+from kernelexec.sandbox.protocol import KernelEnds, Stamp
 
 _log = logging.getLogger(__name__)
 _SMALL_CHANGE_BYTES = 256 * KIB
-_ALWAYS_ATTACHED_BYTES = 8 * MIB
 # Tearing a sandbox down takes every CPU, so the result gets this long to reach its caller first.
 _TEARDOWN_DELAY_SECONDS = 0.001
 
 
 class NeverRanError(SandboxError):
     """The sandbox failed before the cell began, so the cell can safely be sent to another."""
+
+
+def _size_of(files: dict[str, Stamp]) -> int:
+    return sum(stamp.size for stamp in files.values())
+
+
+def _within_room(run: Run, room: int, wanted_bytes: int) -> Settings:
+    """Attachments are copies, which the host must have room for."""
+    if room >= wanted_bytes:
+        return run.cell.settings
+    run.transcript.add_notice("The host is short of memory, so max_attachment_bytes is lower for this cell.")
+    return run.cell.settings.model_copy(update={"max_attachment_bytes": room})
 
 
 class ClaimedSandbox:
@@ -222,30 +234,26 @@ class ClaimedSandbox:
         return await in_thread(build_result, run, attachments.collect_nothing)
 
     async def _build_result_with_files(self, run: Run) -> tuple[Result, list[Chunk]]:
-        files = self.workspace.files
         try:
             changed = await self.workspace.changes_since_last_cell()
         except OSError as error:
             _log.info("Sandbox %s gave %s when its files were listed", self.id, error_name(error))
             run.transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
             changed = {}
-        changed_bytes = sum(stamp.size for stamp in changed.values())
-        settings = self._within_hosts_memory(run, changed_bytes)
+        wanted_bytes = min(_size_of(changed), run.cell.settings.max_attachment_bytes)
+        if wanted_bytes <= ALWAYS_COPIED_BYTES:
+            return await self._attach(run, changed, run.cell.settings)
+        async with self.budget.copying_out(wanted_bytes) as room:
+            return await self._attach(run, changed, _within_room(run, room, wanted_bytes))
+
+    async def _attach(self, run: Run, changed: dict[str, Stamp], settings: Settings) -> tuple[Result, list[Chunk]]:
+        files = self.workspace.files
         collect = functools.partial(attachments.collect, files, changed, self.workspace.known_names, settings)
         # A thread keeps a large result from delaying other cells' deadlines, and would only delay a small one.
-        has_few_files = not changed or (files.are_few() and changed_bytes < _SMALL_CHANGE_BYTES)
+        has_few_files = not changed or (files.are_few() and _size_of(changed) < _SMALL_CHANGE_BYTES)
         if has_few_files and run.transcript.is_small:
             return build_result(run, collect)
         return await in_thread(build_result, run, collect)
-
-    def _within_hosts_memory(self, run: Run, changed_bytes: int) -> Settings:
-        """Attachments are copies, which the host must have room for."""
-        settings = run.cell.settings
-        room = self.budget.room_for_host() if changed_bytes > _ALWAYS_ATTACHED_BYTES else changed_bytes
-        if room >= min(changed_bytes, settings.max_attachment_bytes):
-            return settings
-        run.transcript.add_notice("The host is short of memory, so max_attachment_bytes is lower for this cell.")
-        return settings.model_copy(update={"max_attachment_bytes": max(room, _ALWAYS_ATTACHED_BYTES)})
 
     def _log_cell(self, run: Run, result: Result) -> None:
         cell = f"Sandbox {self.id} cell {run.cell.number}"

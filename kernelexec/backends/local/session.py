@@ -202,7 +202,9 @@ class LocalSession(BackendSession):
             self._sandbox.take_growth_as_settled()
 
     async def download(self, name: str) -> bytes:
-        return await self._read_files(self._workspace.download, name)
+        size = await self._read_files(self._workspace.size_of, name)
+        async with self._sandbox.budget.copying_out(size) as room:
+            return await self._read_files(self._workspace.download, name, room)
 
     async def list_files(self) -> dict[str, int]:
         return await self._read_files(self._workspace.sizes)

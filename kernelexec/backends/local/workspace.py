@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import io
 import time
+from collections.abc import Iterator
 
 from kernelexec.backends.protocol import Upload, Uploads
 from kernelexec.common.names import readable_names
 from kernelexec.common.sizes import size_text
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import InputError, MissingFileError
+from kernelexec.errors import CapacityError, InputError, MissingFileError
 from kernelexec.execution.attachments import WORKSPACE, scan_sandbox, scan_workspace
 from kernelexec.sandbox.protocol import Files, Stamp
 
@@ -36,6 +38,14 @@ def _advice_on_room(settings: Settings) -> str:
         f"The workspace holds {size_text(settings.room_for_files)} in {settings.max_files:,} files. "
         "Raise disk, memory or max_files, or show a folder with mounts=."
     )
+
+
+@contextlib.contextmanager
+def _as_missing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise MissingFileError(f"The workspace has no regular file {name!r}.") from None
 
 
 class Workspace:
@@ -65,16 +75,23 @@ class Workspace:
     def _mode_for(self, name: str, upload: Upload) -> int:
         return 0o755 if upload.executable else 0o644
 
-    def download(self, name: str) -> bytes:
+    def size_of(self, name: str) -> int:
+        with _as_missing(name):
+            return self.files.size(WORKSPACE + self._stored_name(name))
+
+    def download(self, name: str, room: int) -> bytes:
+        """`room` is what the host's memory can take."""
         limit = self._settings.disk
-        try:
-            path = WORKSPACE + self._stored_name(name)
-            # Only a sparse file can be larger than the disk, and reading one could fill the host's memory.
-            if self.files.size(path) > limit:
-                raise InputError(f"{name!r} is larger than the disk limit of {size_text(limit)}.")
-            return self.files.read(path, limit)
-        except OSError:
-            raise MissingFileError(f"The workspace has no regular file {name!r}.") from None
+        size = self.size_of(name)
+        if size > limit:  # Only a sparse file can be, or one in a workdir.
+            raise InputError(f"{name!r} is larger than the disk limit of {size_text(limit)}.")
+        if size > room:
+            raise CapacityError(
+                f"The host has no memory for {name!r}: it takes {size_text(size)}, and {size_text(room)} are left. "
+                "The file is still there. Try again later, or split it in a cell."
+            )
+        with _as_missing(name):
+            return self.files.read(WORKSPACE + self._stored_name(name), limit)
 
     def _stored_name(self, name: str) -> str:
         """The file that goes by `name`, which may stand for one that is not UTF-8."""

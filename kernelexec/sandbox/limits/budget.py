@@ -21,6 +21,7 @@ from kernelexec.sandbox.limits.ledger import Ledger
 from kernelexec.sandbox.protocol import Sandbox
 
 _log = logging.getLogger(__name__)
+ALWAYS_COPIED_BYTES = 8 * MIB  # Of a sandbox's files, however short the host is of memory.
 _NEW_SANDBOX_BYTES = 24 * MIB
 _GROWTH_A_CPU = 4 * GIB  # Bytes a second, at the very most.
 _FREEING_SECONDS = 0.05  # After a kill, for its memory to come back.
@@ -52,6 +53,7 @@ class MemoryBudget:
         self._reserve = _share(self._ceiling, 20, 24 * MIB, 256 * MIB)  # For the host itself.
         self._accounts: dict[Sandbox, Account] = {}
         self._used = 0
+        self._being_copied = 0
         self._victim: Account | None = None  # While it is being stopped.
         self._room = self._ceiling
         with ignoring(OSError, _log, "measuring the memory of a machine that only drives a cluster"):
@@ -93,9 +95,24 @@ class MemoryBudget:
         if not self._accounts:  # Nothing is measured from now on.
             self.ledger.total_with(0)
 
-    def room_for_host(self) -> int:
+    def _room_for_host(self) -> int:
         """What this process can take before Linux would have to kill something."""
-        return self._left_by_system([]) - self._reserve // 2
+        return self._left_by_system([]) - self._reserve // 2 - self._being_copied
+
+    @contextlib.asynccontextmanager
+    async def copying_out(self, size: int) -> AsyncIterator[int]:
+        """Held while the host reads `size` bytes of a sandbox's files. It gives how many there is room for."""
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        # A copy that is under way is counted twice in part, so it is waited for.
+        while self._being_copied and self._room_for_host() < size and time.monotonic() < deadline:
+            await asyncio.sleep(_RELEASE_POLL_SECONDS)
+        room = max(self._room_for_host(), ALWAYS_COPIED_BYTES)
+        reserved = min(size, room)
+        self._being_copied += reserved
+        try:
+            yield room
+        finally:
+            self._being_copied -= reserved
 
     def _left_by_system(self, accounts: list[Account]) -> int:
         limits = {}
