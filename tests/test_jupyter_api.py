@@ -76,6 +76,12 @@ def test_large_requests_cannot_pile_up_behind_a_running_cell(kernel):
     assert (refusal["parent_header"]["msg_id"], refusal["content"]["ename"]) == (sent[-1], "CapacityError")
 
 
+def test_a_message_that_no_cell_could_fill_is_refused_unread(kernel):
+    assert "8 MiB" in kernel.execute("#" * 9 * 2**20)[0]["content"]["evalue"]
+    with pytest.raises(ConnectionClosed):
+        kernel.execute("#" * 21 * 2**20)
+
+
 def test_nothing_works_without_the_token(server, kernel):
     for path in ("/api", "/api/kernels", kernel.path, "/api/kernels?token=wrong"):
         assert httpx.get(server.url + path).status_code == 403

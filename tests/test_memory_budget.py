@@ -5,9 +5,12 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -21,6 +24,7 @@ from kernelexec.sandbox.limits.budget import MemoryBudget
 from kernelexec.server.file_store import FileStore
 
 MIB = 2**20
+HEADERS = {"Authorization": "Bearer t", "Content-Type": "application/json"}
 # Each takes 300 MiB, a piece at a time.
 TAKES = {
     "heap": "import time; held = []\nfor _ in range(30): held.append(b'x' * 10 * 2**20); time.sleep(0.005)",
@@ -144,12 +148,12 @@ def test_by_default_the_host_survives_in_a_small_cgroup(box, kind, cgroups):
 
 
 @contextlib.contextmanager
-def small_server():
+def small_server(*words):
     with (
         cgroup_of(900 * MIB) as folder,
-        serving(token="t", wrapper=within(folder)) as server,
+        serving(*words, token="t", wrapper=within(folder)) as server,
         kernelexec.connect(server.url, token="t", language="bash") as remote,
-        httpx.Client(base_url=server.url, headers={"Authorization": "Bearer t"}, timeout=60) as api,
+        httpx.Client(base_url=server.url, headers=HEADERS, timeout=60) as api,
     ):
         yield psutil.Process(server.process.pid), remote, api
 
@@ -174,30 +178,65 @@ def test_a_server_refuses_the_uploads_that_it_has_no_memory_for_and_keeps_its_se
         assert session.run("echo $x").stdout == "42\n"
 
 
-def test_a_body_that_would_swell_past_the_memory_is_refused_in_each_protocols_way(box):
-    def in_pieces():
-        return (bytes(MIB) for _ in range(250))
+def wide_call(size):
+    """For its one emoji, Python would keep each character in four bytes."""
+    call = {"code": "1", "language": "bash", "stdin": "\N{SNAKE}" + "x" * size}
+    return json.dumps(call, ensure_ascii=False).encode()
 
-    # For its one emoji, Python would keep each character in four bytes.
-    wide = json.dumps({"code": "1", "language": "bash", "stdin": "\N{SNAKE}" + "x" * 90 * MIB}, ensure_ascii=False)
-    as_json = {"Content-Type": "application/json"}
-    with small_server() as (_, remote, api):
-        refusal = api.post("/v1/run", content=wide, headers=as_json)
+
+def call_with_file(size):
+    return json.dumps({"code": "", "language": "bash", "files": {"in": "AAAA" * (size // 3)}}).encode()
+
+
+def status_by_urllib(api, path, body):
+    """It sends the whole body before it reads, and asks for the connection to be closed."""
+    request = urllib.request.Request(str(api.base_url.join(path)), body, dict(api.headers))
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+            return answer.status
+    except urllib.error.HTTPError as refusal:
+        with refusal:
+            return refusal.status
+
+
+def test_a_body_that_would_swell_past_the_memory_is_refused_in_each_protocols_way(box):
+    with small_server("--no-park") as (_, remote, api), remote.session(language="python") as session:
+        session.run("held = b'x' * 400 * 2**20").raise_for_status()
+        refusal = api.post("/v1/run", content=wide_call(45 * MIB))
         assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
         assert refusal.json()["error"]["type"] == "CapacityError"
-        assert api.post("/v1/run", content=in_pieces(), headers=as_json).status_code == 429
-        assert api.post("/run_code", content=wide).status_code == 504
-        assert remote.run("echo 1").stdout == "1\n"
+        assert api.post("/run_code", content=wide_call(45 * MIB)).status_code == 504
+        assert api.post("/v1/run", content=(bytes(MIB) for _ in range(150))).status_code == 429
+        assert status_by_urllib(api, "/v1/run", call_with_file(90 * MIB)) == 429
+        assert status_by_urllib(api, "/v1/run", call_with_file(160 * MIB)) == 413, "it could never fit"
+        assert session.run("len(held) >> 20").output == "400\n"
 
 
-def test_a_server_refuses_the_downloads_that_it_has_no_memory_for_and_keeps_the_file(box):
+def test_an_idle_session_is_parked_to_make_room_for_a_request(box, tmp_path):
+    with small_server("--state-dir", tmp_path) as (_, remote, api), remote.session(language="python") as session:
+        session.run("held = b'x' * 300 * 2**20").raise_for_status()
+        assert api.post("/v1/run", content=call_with_file(75 * MIB)).status_code == 200
+        assert eventually(lambda: api.get("/metrics").text.count("kernelexec_sessions 0.0"))
+
+
+def test_a_slow_upload_does_not_keep_others_out(box):
+    with small_server() as (_, _, api), socket.create_connection((api.base_url.host, api.base_url.port)) as slow:
+        head = b"POST /v1/run HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer t\r\nContent-Length: %d\r\n\r\n" % (
+            115 * MIB
+        )
+        slow.sendall(head + bytes(20 * MIB))
+        assert api.post("/v1/run", content=call_with_file(40 * MIB)).status_code == 200
+
+
+@pytest.mark.parametrize(("megabytes", "count"), [(150, 8), (8, 90)])
+def test_a_server_refuses_the_downloads_that_it_has_no_memory_for_and_keeps_the_file(box, megabytes, count):
     with small_server() as (_, remote, api), remote.session(max_attachment_bytes="1MiB") as session:
-        session.run("head -c 150M /dev/zero > f")
+        session.run(f"head -c {megabytes}M /dev/zero > f; head -c 100M /dev/zero > other")
         with contextlib.ExitStack() as unread:
             path = f"/v1/sessions/{session.id}/files/f"
-            statuses = [unread.enter_context(api.stream("GET", path)).status_code for _ in range(8)]
-        assert (statuses[0], statuses[-1], set(statuses)) == (200, 429, {200, 429})
-        assert eventually(lambda: api.get(path).content == bytes(150 * MIB))
+            statuses = [unread.enter_context(api.stream("GET", path)).status_code for _ in range(count)]
+        assert (statuses[0], set(statuses)) == (200, {200, 429})
+        assert eventually(lambda: api.get(path).content == bytes(megabytes * MIB))
 
 
 def test_a_server_refuses_the_files_of_mcp_that_it_has_no_memory_for_and_keeps_them(monkeypatch):

@@ -19,6 +19,7 @@ from kernelexec import __version__
 from kernelexec.agents.mcp import McpTools
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.api.keeping.local import LocalKeeper
+from kernelexec.backends.local.backend import LocalBackend
 from kernelexec.common.sizes import MIB
 from kernelexec.config.settings import IDLE_SECONDS
 from kernelexec.errors import InputError
@@ -34,6 +35,7 @@ from kernelexec.server.metrics import Metrics
 from kernelexec.server.middleware import OPERATOR, RequestGuard
 from kernelexec.server.native import NativeProtocol
 from kernelexec.server.policy import ForbiddenError
+from kernelexec.server.request_memory import ParkOne
 from kernelexec.server.service import SERVICE_KEY, Service, TenantService
 from kernelexec.server.tenants import Tenant, check_distinct, checked_token
 from kernelexec.server.wire_protocol import Tokens, WireProtocol
@@ -135,9 +137,17 @@ def create_app(
             return JSONResponse({"status": "unavailable", "reason": trouble}, HTTPStatus.SERVICE_UNAVAILABLE)
         return JSONResponse({"status": "ok"})
 
-    application = Application([*others, NativeProtocol(tokens, app)], max_body, metrics.count_response)
+    application = Application([*others, NativeProtocol(tokens, app)], max_body, metrics.count_response, _parker_of(box))
     application.services, application.graders, application.metrics = services, graders, metrics
     return application
+
+
+def _parker_of(box: AsyncInterpreter) -> ParkOne | None:
+    """Only sessions on this machine take its memory."""
+    backend = box.keeper.backend
+    if isinstance(backend, LocalBackend):
+        return lambda: box.portal.call(backend.park_for_memory())
+    return None
 
 
 def _state_dirs(box: AsyncInterpreter, state_dir: Path | None, tenants: Sequence[Tenant]) -> dict[str, Path | None]:

@@ -12,7 +12,8 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from kernelexec.backends.protocol import Upload
 from kernelexec.common.pieces import Body
 from kernelexec.server import models
-from kernelexec.server.bodies import body_response
+from kernelexec.server.bodies import SMALL_BODY, body_response
+from kernelexec.server.request_memory import RESERVATION_KEY
 from kernelexec.server.service import TenantService
 
 _SESSION_FILE = "/v1/sessions/{id}/files/{name:file}"
@@ -26,7 +27,9 @@ class _FileName(PathConvertor):
 register_url_convertor("file", _FileName())
 
 
-def _download(name: str, data: bytes) -> Response:
+def _download(request: Request, name: str, data: bytes) -> Response:
+    if len(data) > SMALL_BODY:
+        request.scope[RESERVATION_KEY].for_download()
     disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}"
     return body_response(Body(data), "application/octet-stream", {"Content-Disposition": disposition})
 
@@ -44,12 +47,12 @@ async def upload_several(id: str, body: models.Files, service: TenantService) ->
 
 
 @router.get(_SESSION_FILE, response_class=Response, responses=models.DOWNLOAD)
-async def download(id: str, name: str, service: TenantService) -> Response:
-    return _download(name, await service.session(id).download(name))
+async def download(id: str, name: str, request: Request, service: TenantService) -> Response:
+    return _download(request, name, await service.session(id).download(name))
 
 
 @router.get("/v1/files/{id}/{name:file}", response_class=Response, responses=models.DOWNLOAD)
-async def result_file(id: str, name: str, service: TenantService) -> Response:
+async def result_file(id: str, name: str, request: Request, service: TenantService) -> Response:
     """A file of a result that went out over MCP. With no name, the list of them."""
     file = await asyncio.to_thread(service.files.get, id, name)
-    return _download(name, file.data)
+    return _download(request, name, file.data)

@@ -13,7 +13,7 @@ from kernelexec.common.sizes import MIB, size_text
 from kernelexec.errors import CapacityError, MissingFileError
 from kernelexec.result import Attachment
 from kernelexec.server.bodies import SMALL_BODY
-from kernelexec.server.request_memory import RequestMemory
+from kernelexec.server.request_memory import spare_memory
 
 QUOTA = 2048 * MIB
 _ROW_BYTES = 1024  # What an empty file counts for.
@@ -31,7 +31,6 @@ class FileStore:
         self._quota = quota
         self._size = 0
         self._lock = threading.Lock()
-        self._memory = RequestMemory()
         # With no name, the database is a file that is gone once this process is, however it ends.
         self._database = sqlite3.connect("", check_same_thread=False, isolation_level=None)
         self._database.executescript(_SCHEMA)
@@ -59,7 +58,7 @@ class FileStore:
         with self._lock:
             self._drop_old(room_for=0)
             (size,) = self._database.execute(f"SELECT total(length(data)) {source}", (result_id, name)).fetchone()
-            if size > SMALL_BODY and size * copies > self._memory.room():
+            if size > SMALL_BODY and size * copies > spare_memory():
                 raise CapacityError("The server has no memory for this file now. It is kept, so try again later.")
             row = self._database.execute(f"SELECT name, mime_type, data {source}", (result_id, name)).fetchone()
         if row is None:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from http import HTTPMethod, HTTPStatus
 
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.types import Message, Receive, Scope, Send
 
 from kernelexec.common.telemetry import id_of_secret
 from kernelexec.server.errors import CLIENT_GONE
 from kernelexec.server.native import HEALTH_PATH
 from kernelexec.server.request_bodies import Expected, read_body
-from kernelexec.server.request_memory import RequestMemory, Reservation
+from kernelexec.server.request_memory import RESERVATION_KEY, ParkOne, RequestMemory, Reservation
 from kernelexec.server.service import SERVICE_KEY
 from kernelexec.server.wire_protocol import WireProtocol
 
@@ -31,12 +31,18 @@ _HANDSHAKE_STATUSES = {"websocket.accept": HTTPStatus.SWITCHING_PROTOCOLS, "webs
 
 
 class RequestGuard:
-    def __init__(self, protocols: Sequence[WireProtocol], max_body: int, on_status: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        protocols: Sequence[WireProtocol],
+        max_body: int,
+        on_status: Callable[[int], None],
+        park_one: ParkOne | None = None,
+    ) -> None:
         """The last of `protocols` claims any request, and has the application's lifespan."""
         self._protocols = protocols
         self.max_body = max_body
         self._on_status = on_status
-        self._memory = RequestMemory()
+        self._memory = RequestMemory(park_one)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -59,14 +65,17 @@ class RequestGuard:
                 self._on_status(status)
             await send(message)
 
-        reservation = Reservation(self._memory)
+        reservation = scope[RESERVATION_KEY] = Reservation(self._memory)
         try:
             app = protocol.app
             try:
                 scope[SERVICE_KEY] = protocol.admit(connection)
                 if scope["type"] == "http" and not protocol.bounds_own_body(connection):
                     expected = self._expected_body(protocol, connection)
-                    receive = _after(await read_body(receive, expected, reservation), receive)
+                    body = await read_body(Request(scope, receive), expected, reservation)
+                    receive = _after({"type": "http.request", "body": body}, receive)
+            except ClientDisconnect:
+                return
             except HTTPException as error:
                 is_http = scope["type"] == "http"
                 app = protocol.failure(connection, error.status_code, error.detail) if is_http else _refuse_socket

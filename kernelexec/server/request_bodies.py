@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import io
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
-from starlette.types import Message, Receive
+from starlette.requests import Request
 
 from kernelexec.common.json_cost import parsed_cost
 from kernelexec.common.sizes import MIB, size_text
@@ -27,32 +29,34 @@ class Expected:
     is_json: bool
 
 
-def _cost_of_use(size: int, parsed_size: int) -> int:
-    """Beside the body itself: its text, the values that are parsed from that, and the files among those."""
-    return 2 * parsed_size + size
+def _cost_in_memory(size: int, parsed_size: int) -> int:
+    """The body and a copy of its files. For JSON, also its text and the values that are parsed from that."""
+    return 2 * size + 2 * parsed_size
 
 
-async def read_body(receive: Receive, expected: Expected, reservation: Reservation) -> Message:
-    """As one message. A route would parse it before it could be refused."""
-    _check_size(expected.size, expected)
-    body = io.BytesIO()
-    next_look = SMALL_BODY
-    message: Message = {"more_body": True}
-    while message.get("more_body"):
-        message = await receive()
-        body.write(message.get("body", b""))
-        size = body.tell()
-        _check_size(size, expected)
-        if size > next_look:
-            next_look = size + _BYTES_BETWEEN_LOOKS
-            whole_size = max(size, expected.size)
-            parsed_size = whole_size if expected.is_json else 0
-            await reservation.change_to(whole_size - size + _cost_of_use(whole_size, parsed_size))
-    content = body.getvalue()
+async def read_body(request: Request, expected: Expected, reservation: Reservation) -> bytes:
+    """Before any route, which would parse it before it could be refused."""
+    async with contextlib.aclosing(_pieces_of(request, expected)) as pieces:
+        try:
+            content = await _gathered(pieces, expected, reservation)
+        except HTTPException:
+            # A client that sends it all before it reads would see a reset connection, and not the refusal.
+            async for _ in pieces:
+                pass
+            raise
     if expected.is_json:
         await _check_json(content, reservation)
     reservation.release()  # The route parses it in this turn of the loop, before another request can look.
-    return {**message, "body": content}
+    return content
+
+
+async def _pieces_of(request: Request, expected: Expected) -> AsyncGenerator[bytes, None]:
+    _check_size(expected.size, expected)
+    size = 0
+    async for piece in request.stream():
+        size += len(piece)
+        _check_size(size, expected)
+        yield piece
 
 
 def _check_size(size: int, expected: Expected) -> None:
@@ -61,9 +65,24 @@ def _check_size(size: int, expected: Expected) -> None:
         raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
 
 
+async def _gathered(pieces: AsyncIterator[bytes], expected: Expected, reservation: Reservation) -> bytes:
+    next_look = SMALL_BODY
+    with io.BytesIO() as body:
+        async for piece in pieces:
+            body.write(piece)
+            size = body.tell()
+            if size > next_look:
+                next_look = size + _BYTES_BETWEEN_LOOKS
+                whole_size = max(size, expected.size)
+                parsed_size = whole_size if expected.is_json else 0
+                await reservation.for_body(_cost_in_memory(whole_size, parsed_size), held=size)
+        return body.getvalue()
+
+
 async def _check_json(content: bytes, reservation: Reservation) -> None:
     if await holds_too_many_values(content):
         raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, "Bad request: its JSON holds too many values.")
-    if len(content) > SMALL_BODY:
+    size = len(content)
+    if size > SMALL_BODY:
         parsed_size = await asyncio.to_thread(parsed_cost, content)
-        await reservation.change_to(_cost_of_use(len(content), parsed_size))
+        await reservation.for_body(_cost_in_memory(size, parsed_size), held=size)

@@ -238,6 +238,10 @@ class LocalBackend:
     def add_parker(self, park_one: Callable[[], Awaitable[bool]]) -> None:
         self._budget.parkers.append(park_one)
 
+    async def park_for_memory(self) -> bool:
+        """For the host's own needs. Return whether there was a session to park."""
+        return await self._budget.park_and_wait()
+
     def _end_session(self) -> None:
         self._session_count -= 1
 

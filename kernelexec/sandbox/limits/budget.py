@@ -247,6 +247,11 @@ class MemoryBudget:
                     return
                 await self._look(all_of_them=True)
 
+    async def park_and_wait(self) -> bool:
+        """Return whether a session was parked, and its memory has come back."""
+        async with self._making_room:
+            return await self._park_one() and await self._wait_for_release()
+
     async def _park_one(self) -> bool:
         for _ in self.parkers:
             self.parkers.append(self.parkers.pop(0))  # Tenants take turns.

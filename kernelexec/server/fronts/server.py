@@ -21,6 +21,7 @@ from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.telemetry import error_name, ignoring
+from kernelexec.common.text import MAX_CODE_BYTES
 from kernelexec.server.app import Application
 from kernelexec.server.connections import ImpatientProtocol
 from kernelexec.server.fronts.desk import Desk
@@ -36,6 +37,7 @@ _CPUS_A_FRONT = 12  # That the quickest calls keep busy.
 _COUNTING_SECONDS = 0.5
 _RESTART_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 75
+_LONGEST_FRAME = 5 * MAX_CODE_BYTES // 2  # It is read before anything can refuse it. JSON's escapes take room.
 _DRAIN_MARGIN_SECONDS = 5  # On top of the longest cell that could be running.
 
 
@@ -86,7 +88,7 @@ class Server(uvicorn.Server):
             app,
             http=protocol,
             ws=WebSocketsSansIOProtocol,
-            ws_max_size=app.max_body,
+            ws_max_size=min(app.max_body, _LONGEST_FRAME),
             ws_per_message_deflate=False,
             ws_ping_timeout=None,  # A blocking client answers no ping between its cells.
             # A front has no such limit. When it is merely retired, its calls may still wait for their turns.

@@ -17,9 +17,11 @@ from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.common.telemetry import error_name
 from kernelexec.errors import CapacityError, KernelExecError
+from kernelexec.server.bodies import SMALL_BODY
 from kernelexec.server.jupyter.clients import Clients
 from kernelexec.server.jupyter.frames import ClientMessage
 from kernelexec.server.jupyter.requests import PROTOCOL_VERSION, Answerer, KernelRecord
+from kernelexec.server.request_memory import spare_memory
 from kernelexec.server.service import Service
 
 _log = logging.getLogger(__name__)
@@ -64,20 +66,27 @@ class Kernel:
             await self._refuse_comm(message)
         elif message.channel == "control" and message.kind != "execute_request":
             await self._answer(request)
-        elif self._is_line_full:
-            refusal = CapacityError(
+        else:
+            await self._add_to_line(request)
+
+    async def _add_to_line(self, request: _Request) -> None:
+        try:
+            self._check_room(request)
+        except CapacityError as refusal:
+            await self._reply(request, {"status": "error", **jupyter_messages.failure_from(refusal)}, _now())
+            return
+        self._waiting.append(request)
+        self._start_working()
+
+    def _check_room(self, request: _Request) -> None:
+        waiting_bytes = sum(waiting.size for waiting in self._waiting)
+        if len(self._waiting) >= _MOST_WAITING or waiting_bytes >= _MOST_WAITING_BYTES:
+            raise CapacityError(
                 f"{len(self._waiting):,} requests are waiting for this kernel already. "
                 f"The limit is {_MOST_WAITING:,}, or {size_text(_MOST_WAITING_BYTES)} of them."
             )
-            await self._reply(request, {"status": "error", **jupyter_messages.failure_from(refusal)}, _now())
-        else:
-            self._waiting.append(request)
-            self._start_working()
-
-    @property
-    def _is_line_full(self) -> bool:
-        waiting_bytes = sum(request.size for request in self._waiting)
-        return len(self._waiting) >= _MOST_WAITING or waiting_bytes >= _MOST_WAITING_BYTES
+        if request.size > SMALL_BODY and request.size > spare_memory():
+            raise CapacityError("The server has no memory for this request. Nothing ran. Try again later.")
 
     def _start_working(self) -> None:
         if not self._is_held and (self._worker is None or self._worker.done()):
