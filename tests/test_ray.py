@@ -1,4 +1,4 @@
-"""One story on two real nodes. It runs as a program of its own, as it needs a network namespace."""
+"""Stories on real nodes. Each runs as a program of its own, as it needs a network namespace."""
 
 import contextlib
 import json
@@ -21,12 +21,21 @@ from support import eventually, processes_with, serving
 
 import kernelexec
 
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare from util-linux")]
 
-@pytest.mark.long
-@pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare from util-linux")
+
+def tell(story):
+    command = isolated(sys.executable, __file__, story.__name__)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=500)
+    assert "The story ended well." in done.stdout.splitlines(), done.stdout[-2000:] + done.stderr[-4000:]
+
+
 def test_a_cluster_shares_the_work_and_outlives_a_node(box):
-    done = subprocess.run(isolated(sys.executable, __file__), capture_output=True, text=True, timeout=500)
-    assert done.stdout.endswith("The story ended well.\n"), done.stdout[-2000:] + done.stderr[-4000:]
+    tell(two_nodes)
+
+
+def test_the_next_call_waits_for_an_actor_that_was_lost(box):
+    tell(lost_actors)
 
 
 def node_of(result):
@@ -48,7 +57,54 @@ def requested_cpus():
     return sum(bundle["CPU"] for bundle in json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]"))
 
 
-def story():
+def lost_actors():
+    import ray
+
+    from kernelexec.backends.nodes.member import RESTART_SECONDS
+    from kernelexec.cluster import connect
+
+    class BrokenActor:
+        def __init__(self, *_):
+            __import__("no_such_module")
+
+        async def open(self, conversation): ...
+
+    def lose_a_call(kill):
+        with pytest.raises(kernelexec.RemoteError, match="may have run"):
+            box.run("echo; sleep 60", language="bash", on_output=lambda _: kill())
+
+    def kill_the_actor():
+        assert eventually(actors, 60)
+        actors()[0].kill()
+
+    def kill_it_for_good():
+        (member,) = box.aio.keeper.backend._members
+        ray.kill(member._link._actor)
+
+    # With so short a pause, the node is always asked while its actor is away.
+    with cluster() as start_node, mock.patch("kernelexec.backends.ray.membership._WATCH_SECONDS", 0.02):
+        start_node()
+        with connect(ADDRESS) as box, ThreadPoolExecutor() as pool:
+            lose_a_call(kill_the_actor)
+            assert box.run("print(1)").output == "1\n", "Ray restarts it"
+
+            lose_a_call(kill_the_actor)
+            waiting = pool.submit(box.run, "print(2)")
+            kill_the_actor()
+            assert waiting.result().output == "2\n", "and again, if it dies before it is ready"
+
+            lose_a_call(kill_it_for_good)
+            assert box.run("print(3)").output == "3\n", "one that Ray does not restart is replaced"
+        assert eventually(lambda: not actors(), 30)
+
+        with mock.patch("kernelexec.backends.ray.link.NodeActor", BrokenActor), connect(ADDRESS) as box:
+            started = time.monotonic()
+            with pytest.raises(kernelexec.RemoteError, match=r"(?s)cannot run kernelexec.*no_such_module"):
+                box.run("1")
+            assert time.monotonic() - started < RESTART_SECONDS, "one that cannot start is not waited for"
+
+
+def two_nodes():
     from kernelexec.backends.ray.demand import Demand
     from kernelexec.cluster import connect
 
@@ -136,11 +192,11 @@ def story():
             httpx.post(f"{server.url}/files?path=f", content=b"on a node", headers=into, timeout=60)
             cell = httpx.post(f"{server.url}/execute", json={"code": "[open('f').read()]"}, headers=into, timeout=60)
             assert '"json":["on a node"]' in cell.text
-    print("The story ended well.")
 
 
 if __name__ == "__main__":
     try:
-        story()
+        globals()[sys.argv[1]]()
+        print("The story ended well.")
     except Exception:  # Ray's own report would wait for the cluster, which has gone by then.
         traceback.print_exc()

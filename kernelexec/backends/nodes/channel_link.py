@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from typing import Any
 
-from kernelexec.backends.nodes.asking import Asker
+from kernelexec.backends.nodes.asking import Asker, LinkError
 from kernelexec.backends.nodes.channel import Channel
 
 
@@ -20,6 +20,9 @@ class ChannelLink:
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         return await self._asker.ask(method, *arguments)
+
+    def may_recover(self, error: LinkError) -> bool:
+        return False  # A channel is never opened again.
 
     def _hear(self, message: Any) -> None:
         match message:

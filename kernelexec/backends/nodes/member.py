@@ -18,6 +18,7 @@ from kernelexec.result import Listener
 
 _log = logging.getLogger(__name__)
 _RETRY_SECONDS = 10
+RESTART_SECONDS = 60  # For a node that was lost to come back, before it counts as broken.
 
 
 class Link(Protocol):
@@ -28,6 +29,9 @@ class Link(Protocol):
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """Cancelling this cancels it on the node too."""
+
+    def may_recover(self, error: LinkError) -> bool:
+        """Whether the node can be expected to answer again soon."""
 
     def kill(self) -> None: ...
 
@@ -47,6 +51,7 @@ class Member:
         self._dropping = BackgroundTasks()
         self._used_at = time.monotonic()
         self._probe: asyncio.Task[None] | None = None
+        self._silent_since: float | None = None  # When the first of a run of probes got no answer.
 
     @property
     def idle_seconds(self) -> float:
@@ -110,7 +115,12 @@ class Member:
         try:
             answer = await self._link.ask("pool_size")
         except LinkError as error:
+            self._silent_since = self._silent_since or time.monotonic()
+            if self._link.may_recover(error) and time.monotonic() - self._silent_since < RESTART_SECONDS:
+                return  # Calls wait for a later probe.
             answer = self._link.failure(f"{self.title} cannot run kernelexec: {error.__cause__ or error}")
+        else:
+            self._silent_since = None
         if isinstance(answer, Exception):
             self.failure = answer
             _log.warning("%s", answer)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import pickle
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kernelexec.backends.nodes.asking import Asker
+from kernelexec.backends.nodes.asking import Asker, LinkError
 from kernelexec.backends.ray.actor import NodeActor, Questions, packed
 from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.errors import KernelExecError, RemoteError
@@ -25,6 +26,7 @@ class _Conversation:
 
     def __init__(self, actor: Any) -> None:
         self.asker = Asker(self._send)
+        self.has_actor_died = False
         self._actor = actor
         self._id = secrets.token_hex(8)
         self._outbox: Questions = []
@@ -38,9 +40,14 @@ class _Conversation:
         try:
             await self._actor.open.remote(self._id)
         except RayError as error:
-            self.asker.end(type(error).__name__, error)
+            self._end(error)
         self._is_open = True
         self._flush_soon()
+
+    def _end(self, error: Exception) -> None:
+        if isinstance(error, ActorDiedError):
+            self.has_actor_died = True
+        self.asker.end(type(error).__name__, error)
 
     def _send(self, message: Any) -> None:
         """Each is pickled by itself, so that one that cannot be takes no other with it."""
@@ -63,7 +70,7 @@ class _Conversation:
             for number, answer in await self._send_outbox():
                 self.asker.hear(number, pickle.loads(answer))
         except Exception as error:  # Or its answers would be awaited for ever.
-            self.asker.end(type(error).__name__, error)
+            self._end(error)
         finally:
             self._exchanges -= 1
         await asyncio.sleep(0)  # The answers free slots, and the calls that take those can go at once.
@@ -86,13 +93,28 @@ class RayLink:
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )
-        self._actor: Any = actor_class.remote(settings, actors, cpus)
+        self._start_actor = functools.partial(actor_class.remote, settings, actors, cpus)
+        self._actor: Any = self._start_actor()
         self._conversation: _Conversation | None = None
+        self._is_killed = False
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         if self._conversation is None or self._conversation.asker.has_ended:
+            self._replace_dead_actor()
             self._conversation = _Conversation(self._actor)
         return await self._conversation.asker.ask(method, *arguments)
 
+    def _replace_dead_actor(self) -> None:
+        """Ray restarts none that failed to start, or that was ended through Ray itself."""
+        if self._conversation and self._conversation.has_actor_died and not self._is_killed:
+            ray.kill(self._actor)
+            self._actor = self._start_actor()
+
+    def may_recover(self, error: LinkError) -> bool:
+        cause = error.__cause__
+        cannot_start = isinstance(cause, RayActorError) and cause.actor_init_failed
+        return not (cannot_start or isinstance(cause, ActorUnschedulableError))
+
     def kill(self) -> None:
+        self._is_killed = True
         ray.kill(self._actor)
