@@ -22,7 +22,7 @@ from stock import cpu_per_call
 from support import eventually, serving
 
 import kernelexec
-from kernelexec.sandbox.limits import hierarchy
+from kernelexec.common import own_cgroup
 
 CORES, SLOWNESS = 64, 10
 CONCURRENCY = 4 * CORES  # What such a machine has by default, if it has the memory.
@@ -32,11 +32,11 @@ _PERIOD = 10_000
 
 @contextlib.contextmanager
 def slowed(pid):
-    place = hierarchy.places_of(pid)["cpu"]
+    place = own_cgroup.places_of(pid)["cpu"]
     cgroup = place / f"slow-{os.urandom(4).hex()}"
     cgroup.mkdir()
     try:
-        if hierarchy.is_v2():
+        if own_cgroup.is_v2():
             (cgroup / "cpu.max").write_text(f"{_PERIOD // SLOWNESS} {_PERIOD}")
         else:
             (cgroup / "cpu.cfs_period_us").write_text(str(_PERIOD))

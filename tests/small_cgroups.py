@@ -8,13 +8,13 @@ import subprocess
 import pytest
 from support import eventually
 
-from kernelexec.sandbox.limits import hierarchy
+from kernelexec.common import own_cgroup
 
 
 @contextlib.contextmanager
 def cgroup_of(size):
-    place = hierarchy.places_of("self").get("memory")
-    if hierarchy.is_v2() or not place or not os.access(place, os.W_OK):
+    place = own_cgroup.places_of("self").get("memory")
+    if own_cgroup.is_v2() or not place or not os.access(place, os.W_OK):
         pytest.skip("needs a writable cgroup of v1; .ci/systemd tries v2")
     folder = place / f"test-{secrets.token_hex(4)}"
     folder.mkdir()

@@ -13,8 +13,7 @@ from small_cgroups import cgroup_of, within
 from support import engine_is_there
 
 import kernelexec
-from kernelexec.sandbox.limits import hierarchy
-from kernelexec.sandbox.limits.budget import MemoryBudget
+from kernelexec.common import headroom, host_memory
 
 MIB = 2**20
 # Each takes 300 MiB, a piece at a time.
@@ -121,18 +120,17 @@ def test_by_default_the_host_survives_in_a_small_cgroup(box, kind, cgroups):
 def test_copies_that_begin_together_are_not_given_the_same_room(monkeypatch):
     left = 1000 * MIB
 
-    async def copy(budget):
+    async def copy():
         nonlocal left
-        async with budget.copying_out(400 * MIB) as room:
+        async with headroom.copying_out(400 * MIB) as room:
             await asyncio.sleep(0.01)
             left -= min(room, 400 * MIB)
         return room >= 400 * MIB
 
     async def copy_four():
-        budget = MemoryBudget(None)
-        return await asyncio.gather(*(copy(budget) for _ in range(4)))
+        return await asyncio.gather(*(copy() for _ in range(4)))
 
-    monkeypatch.setattr(hierarchy, "available_memory", lambda: left)
+    monkeypatch.setattr(host_memory, "available_memory", lambda: left)
     assert (asyncio.run(copy_four()), left > 0) == ([True, True, False, False], True)
 
 

@@ -14,7 +14,7 @@ from small_cgroups import cgroup_of, within
 from support import eventually, serving
 
 import kernelexec
-from kernelexec.sandbox.limits import hierarchy
+from kernelexec.common import host_memory
 from kernelexec.server.file_store import FileStore
 
 MIB = 2**20
@@ -106,6 +106,7 @@ def test_a_slow_upload_does_not_keep_others_out(box):
 @pytest.mark.parametrize(("megabytes", "count"), [(150, 8), (8, 90)])
 def test_a_server_refuses_the_downloads_that_it_has_no_memory_for_and_keeps_the_file(box, megabytes, count):
     with small_server() as (_, remote, api), remote.session(max_attachment_bytes="1MiB") as session:
+        # The other file takes up memory, so that the server runs short sooner.
         session.run(f"head -c {megabytes}M /dev/zero > f; head -c 100M /dev/zero > other")
         with contextlib.ExitStack() as unread:
             path = f"/v1/sessions/{session.id}/files/f"
@@ -118,7 +119,7 @@ def test_a_server_refuses_the_files_of_mcp_that_it_has_no_memory_for_and_keeps_t
     store = FileStore(seconds=60)
     result_id = store.keep([kernelexec.Attachment("large", "text/plain", bytes(MIB))])
     with monkeypatch.context() as short:
-        short.setattr(hierarchy, "available_memory", lambda: 0)
+        short.setattr(host_memory, "available_memory", lambda: 0)
         with pytest.raises(kernelexec.CapacityError, match="no memory"):
             store.get(result_id, "large")
         assert json.loads(store.get(result_id, "").data) == {"files": {"large": MIB}}

@@ -45,10 +45,15 @@ def _count(encoded: bytes, mark: bytes) -> int:
     return count
 
 
-def parsed_cost(encoded: bytes) -> int:
+def text_cost(encoded: bytes) -> int:
+    """Of the characters of its strings."""
     # One emoji makes Python keep every character of its string in four bytes.
     has_wide_character = b"\xf0" in encoded or b"\\ud8" in encoded
-    return structure_cost(encoded) + len(encoded) * (_WIDEST_CHARACTER if has_wide_character else 1)
+    return len(encoded) * (_WIDEST_CHARACTER if has_wide_character else 1)
+
+
+def parsed_cost(encoded: bytes) -> int:
+    return structure_cost(encoded) + text_cost(encoded)
 
 
 def cost_of(value: Any, depth: int = 0) -> int:

@@ -18,7 +18,7 @@ from kernelexec.result import Result
 from kernelexec.server.streaming import StreamedResponse
 
 SMALL_BODY = 64 * KIB
-_MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
+MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
 _EMPTY_DATA = b'"data":""'
 
 
@@ -31,7 +31,7 @@ def body_response(body: Body, media_type: str, headers: dict[str, str] | None = 
 
 async def holds_too_many_values(encoded: bytes) -> bool:
     """Of JSON from a client."""
-    return len(encoded) > SMALL_BODY and await asyncio.to_thread(structure_cost, encoded) > _MOST_STRUCTURE_BYTES
+    return len(encoded) > SMALL_BODY and await asyncio.to_thread(structure_cost, encoded) > MOST_STRUCTURE_BYTES
 
 
 def as_json(value: Any) -> bytes:

@@ -12,9 +12,9 @@ from http import HTTPStatus
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from kernelexec.common.json_cost import parsed_cost
+from kernelexec.common.json_cost import structure_cost, text_cost
 from kernelexec.common.sizes import MIB, size_text
-from kernelexec.server.bodies import SMALL_BODY, holds_too_many_values
+from kernelexec.server.bodies import MOST_STRUCTURE_BYTES, SMALL_BODY
 from kernelexec.server.request_memory import Reservation
 
 _BYTES_BETWEEN_LOOKS = MIB
@@ -44,7 +44,7 @@ async def read_body(request: Request, expected: Expected, reservation: Reservati
             async for _ in pieces:
                 pass
             raise
-    if expected.is_json:
+    if expected.is_json and len(content) > SMALL_BODY:
         await _check_json(content, reservation)
     reservation.release()  # The route parses it in this turn of the loop, before another request can look.
     return content
@@ -61,7 +61,8 @@ async def _pieces_of(request: Request, expected: Expected) -> AsyncGenerator[byt
 
 def _check_size(size: int, expected: Expected) -> None:
     if size > expected.most_bytes:
-        message = f"The request's body is over this server's limit of {size_text(expected.most_bytes)}."
+        limit = f"this server's limit of {size_text(expected.most_bytes)}"
+        message = f"The request's body is over {limit}." if expected.most_bytes else "This path takes no body."
         raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
 
 
@@ -80,9 +81,7 @@ async def _gathered(pieces: AsyncIterator[bytes], expected: Expected, reservatio
 
 
 async def _check_json(content: bytes, reservation: Reservation) -> None:
-    if await holds_too_many_values(content):
+    of_structure, of_text = await asyncio.to_thread(lambda: (structure_cost(content), text_cost(content)))
+    if of_structure > MOST_STRUCTURE_BYTES:
         raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, "Bad request: its JSON holds too many values.")
-    size = len(content)
-    if size > SMALL_BODY:
-        parsed_size = await asyncio.to_thread(parsed_cost, content)
-        await reservation.for_body(_cost_in_memory(size, parsed_size), held=size)
+    await reservation.for_body(_cost_in_memory(len(content), of_structure + of_text), held=len(content))

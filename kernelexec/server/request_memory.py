@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
-import functools
 import logging
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
 
+from kernelexec.common import headroom
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.common.telemetry import ignoring
 from kernelexec.errors import CapacityError
-from kernelexec.sandbox.limits import hierarchy
 
 ParkOne = Callable[[], Awaitable[bool]]  # Parks an idle session, and returns whether there was one.
 RESERVATION_KEY = "kernelexec.reservation"  # In a request's scope.
@@ -29,22 +27,15 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 1, 0.1
 _RESERVATION_SECONDS = 0.25
 _SEND_BUFFER_BYTES = 4 * MIB
 _TRIM_DELAY_SECONDS = 0.5
-_cgroup_limits = functools.cache(hierarchy.enclosing_limits)
-
-
-def _ceiling() -> int:
-    return min([hierarchy.physical_memory(), *_cgroup_limits().values()])
 
 
 def _kept_free() -> int:
-    return min(_ceiling() // 8, _MOST_KEPT_FREE)
+    return min(headroom.ceiling() // 8, _MOST_KEPT_FREE)
 
 
 def spare_memory() -> int:
     """What the server can take on now."""
-    with ignoring(OSError, _log, "measuring the memory of a machine that only passes requests on"):
-        return hierarchy.memory_left(_cgroup_limits()) - _kept_free()
-    return sys.maxsize
+    return headroom.unclaimed() - _kept_free()
 
 
 def _trim() -> None:
@@ -54,7 +45,7 @@ def _trim() -> None:
 
 
 class RequestMemory:
-    """What requests hold already is missing from the memory that is measured. Only what is to come is reserved."""
+    """What requests are still to take. They give way to the claims in `headroom`, as they can be sent again."""
 
     def __init__(self, park_one: ParkOne | None = None) -> None:
         self.reservations: set[Reservation] = set()
@@ -106,7 +97,7 @@ class Reservation:
     async def for_body(self, whole_cost: int, held: int) -> None:
         """Of the `whole_cost`, the request has taken `held` already. It is refused if the rest is not there."""
         self._set(0)
-        most = _ceiling() - _kept_free()
+        most = headroom.ceiling() - _kept_free()
         if whole_cost > most:
             raise HTTPException(
                 HTTPStatus.REQUEST_ENTITY_TOO_LARGE,

@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator
 
 from pydantic import ByteSize
 
+from kernelexec.common.host_memory import enclosing_limits, physical_memory
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.config import Settings
 from kernelexec.errors import CapacityError
-from kernelexec.sandbox.limits.hierarchy import enclosing_limits, physical_memory
 
 _log = logging.getLogger(__name__)
 _MOST_CELLS_A_CPU = 4

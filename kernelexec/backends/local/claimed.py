@@ -16,6 +16,7 @@ from kernelexec.backends.local.services import HostServices
 from kernelexec.backends.local.shelves import Sets
 from kernelexec.backends.local.spares import Spare, SparePool
 from kernelexec.backends.protocol import Uploads
+from kernelexec.common import headroom
 from kernelexec.common.sizes import KIB
 from kernelexec.common.telemetry import error_name, span
 from kernelexec.common.threads import in_thread
@@ -28,8 +29,7 @@ from kernelexec.execution.report import build_result
 from kernelexec.execution.source import Source
 from kernelexec.execution.toolbox import Toolbox
 from kernelexec.result import Chunk, Listener, Result
-from kernelexec.sandbox.limits.budget import ALWAYS_COPIED_BYTES
-from kernelexec.sandbox.protocol import KernelEnds, Stamp
+from kernelexec.sandbox.protocol import KernelEnds
 
 _log = logging.getLogger(__name__)
 _SMALL_CHANGE_BYTES = 256 * KIB
@@ -39,10 +39,6 @@ _TEARDOWN_DELAY_SECONDS = 0.001
 
 class NeverRanError(SandboxError):
     """The sandbox failed before the cell began, so the cell can safely be sent to another."""
-
-
-def _size_of(files: dict[str, Stamp]) -> int:
-    return sum(stamp.size for stamp in files.values())
 
 
 def _within_room(run: Run, room: int, wanted_bytes: int) -> Settings:
@@ -240,20 +236,17 @@ class ClaimedSandbox:
             _log.info("Sandbox %s gave %s when its files were listed", self.id, error_name(error))
             run.transcript.add_cut("The sandbox has gone, so the cell's files could not be collected.")
             changed = {}
-        wanted_bytes = min(_size_of(changed), run.cell.settings.max_attachment_bytes)
-        if wanted_bytes <= ALWAYS_COPIED_BYTES:
-            return await self._attach(run, changed, run.cell.settings)
-        async with self.budget.copying_out(wanted_bytes) as room:
-            return await self._attach(run, changed, _within_room(run, room, wanted_bytes))
-
-    async def _attach(self, run: Run, changed: dict[str, Stamp], settings: Settings) -> tuple[Result, list[Chunk]]:
-        files = self.workspace.files
-        collect = functools.partial(attachments.collect, files, changed, self.workspace.known_names, settings)
-        # A thread keeps a large result from delaying other cells' deadlines, and would only delay a small one.
-        has_few_files = not changed or (files.are_few() and _size_of(changed) < _SMALL_CHANGE_BYTES)
-        if has_few_files and run.transcript.is_small:
-            return build_result(run, collect)
-        return await in_thread(build_result, run, collect)
+        size = sum(stamp.size for stamp in changed.values())
+        wanted_bytes = min(size, run.cell.settings.max_attachment_bytes)
+        async with headroom.copying_out(wanted_bytes) as room:
+            settings = _within_room(run, room, wanted_bytes)
+            files = self.workspace.files
+            collect = functools.partial(attachments.collect, files, changed, self.workspace.known_names, settings)
+            # A thread keeps a large result from delaying other cells' deadlines, and would only delay a small one.
+            has_few_files = not changed or (files.are_few() and size < _SMALL_CHANGE_BYTES)
+            if has_few_files and run.transcript.is_small:
+                return build_result(run, collect)
+            return await in_thread(build_result, run, collect)
 
     def _log_cell(self, run: Run, result: Result) -> None:
         cell = f"Sandbox {self.id} cell {run.cell.number}"

@@ -22,12 +22,14 @@ from kernelexec.backends.local.saving import Saving, Untold
 from kernelexec.backends.local.staging import Staged, staging_file
 from kernelexec.backends.local.workspace import check_room, memory_for
 from kernelexec.backends.protocol import BackendSession, Uploads
+from kernelexec.common import headroom
 from kernelexec.common.languages import LANGUAGES
+from kernelexec.common.sizes import size_text
 from kernelexec.common.telemetry import ignoring, span
 from kernelexec.common.text import clip, plain
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import ClosedError, InputError, KernelExecError, SandboxError
+from kernelexec.errors import CapacityError, ClosedError, InputError, KernelExecError, SandboxError
 from kernelexec.execution.cell import Run
 from kernelexec.execution.source import Extras, Source
 from kernelexec.result import Listener, Lost, Result
@@ -202,9 +204,17 @@ class LocalSession(BackendSession):
             self._sandbox.take_growth_as_settled()
 
     async def download(self, name: str) -> bytes:
-        size = await self._read_files(self._workspace.size_of, name)
-        async with self._sandbox.budget.copying_out(size) as room:
-            return await self._read_files(self._workspace.download, name, room)
+        found = await self._read_files(self._workspace.download, name, headroom.ALWAYS_COPIED_BYTES)
+        if isinstance(found, bytes):
+            return found
+        async with headroom.copying_out(found) as room:
+            found = await self._read_files(self._workspace.download, name, room)
+        if isinstance(found, bytes):
+            return found
+        raise CapacityError(
+            f"The host has no memory for {name!r}: it takes {size_text(found)}, and {size_text(room)} are left. "
+            "The file is still there. Try again later, or split it in a cell."
+        )
 
     async def list_files(self) -> dict[str, int]:
         return await self._read_files(self._workspace.sizes)

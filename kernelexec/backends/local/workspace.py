@@ -14,7 +14,7 @@ from kernelexec.common.names import readable_names
 from kernelexec.common.sizes import size_text
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import CapacityError, InputError, MissingFileError
+from kernelexec.errors import InputError, MissingFileError
 from kernelexec.execution.attachments import WORKSPACE, scan_sandbox, scan_workspace
 from kernelexec.sandbox.protocol import Files, Stamp
 
@@ -75,23 +75,18 @@ class Workspace:
     def _mode_for(self, name: str, upload: Upload) -> int:
         return 0o755 if upload.executable else 0o644
 
-    def size_of(self, name: str) -> int:
-        with _as_missing(name):
-            return self.files.size(WORKSPACE + self._stored_name(name))
-
-    def download(self, name: str, room: int) -> bytes:
-        """`room` is what the host's memory can take."""
+    def download(self, name: str, room: int) -> bytes | int:
+        """The file's content. If that is over `room`, which the host's memory can take, only its size."""
         limit = self._settings.disk
-        size = self.size_of(name)
+        with _as_missing(name):
+            path = WORKSPACE + self._stored_name(name)
+            size = self.files.size(path)
         if size > limit:  # Only a sparse file can be, or one in a workdir.
             raise InputError(f"{name!r} is larger than the disk limit of {size_text(limit)}.")
         if size > room:
-            raise CapacityError(
-                f"The host has no memory for {name!r}: it takes {size_text(size)}, and {size_text(room)} are left. "
-                "The file is still there. Try again later, or split it in a cell."
-            )
+            return size
         with _as_missing(name):
-            return self.files.read(WORKSPACE + self._stored_name(name), limit)
+            return self.files.read(path, limit)
 
     def _stored_name(self, name: str) -> str:
         """The file that goes by `name`, which may stand for one that is not UTF-8."""

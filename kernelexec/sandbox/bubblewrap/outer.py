@@ -16,7 +16,7 @@ from typing import Any
 from kernelexec.images.program import GUEST_TARGET, guest_command
 from kernelexec.sandbox.bubblewrap import arguments, as_root
 from kernelexec.sandbox.descriptors import socket_pair
-from kernelexec.sandbox.limits.hierarchy import scope_command
+from kernelexec.sandbox.limits.delegation import scope_command
 from kernelexec.sandbox.protocol import Template
 
 # Who a root host's sandboxes run as. Neither Debian nor systemd gives this id to anyone.

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kernelexec.common.host_memory import memory_held
 from kernelexec.common.tasks import detached_task
 from kernelexec.common.telemetry import ignoring, new_id
 from kernelexec.common.threads import in_thread
@@ -27,7 +28,6 @@ from kernelexec.sandbox.bubblewrap.templates import UnsupervisedProcess
 from kernelexec.sandbox.descriptors import file_of, has_hung_up, own, root_of, socket_pair, stream_socket
 from kernelexec.sandbox.environment import RUN_TMPFS_OPTIONS, disk_tmpfs_options
 from kernelexec.sandbox.limits.cgroups import Cgroup
-from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.limits.waits import waits_in_proc
 from kernelexec.sandbox.limits.watchdog import Watchdog
 from kernelexec.sandbox.pending_kill import has_been_killed

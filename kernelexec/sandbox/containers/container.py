@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kernelexec.common.host_memory import memory_held
 from kernelexec.common.telemetry import error_name, ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import SandboxError
@@ -21,7 +22,6 @@ from kernelexec.sandbox.containers.engine import GVISOR_ADVICE, Engine
 from kernelexec.sandbox.containers.init_client import ContainerFiles, InitSocket
 from kernelexec.sandbox.descriptors import has_hung_up
 from kernelexec.sandbox.limits.cgroups import read_counters
-from kernelexec.sandbox.limits.hierarchy import memory_held
 from kernelexec.sandbox.limits.waits import waits_in_cgroup
 from kernelexec.sandbox.protocol import KernelEnds, Template
 from kernelexec.sandbox.supervised import SupervisedProcess

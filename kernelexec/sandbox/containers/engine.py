@@ -19,13 +19,13 @@ import docker
 from docker.errors import DockerException, ImageNotFound, NotFound
 from docker.types import Mount
 
+from kernelexec.common.own_cgroup import own_path, places_of
 from kernelexec.common.sizes import MIB
 from kernelexec.common.telemetry import ignoring
 from kernelexec.errors import SandboxError
 from kernelexec.images.program import ENVIRONMENT, LINKS, Program
 from kernelexec.images.staging import locked
 from kernelexec.images.store import Image
-from kernelexec.sandbox.limits.hierarchy import own_path, places_of
 
 OWNER_LABEL = "kernelexec.owner"
 _LATE_SWEEPS = 3

@@ -10,18 +10,17 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
+from kernelexec.common import headroom, host_memory
 from kernelexec.common.sizes import GIB, MIB, machine_cpus, size_text
 from kernelexec.common.tasks import BackgroundTasks
 from kernelexec.common.telemetry import ignoring
 from kernelexec.common.threads import in_thread
 from kernelexec.errors import CapacityError
-from kernelexec.sandbox.limits import hierarchy
 from kernelexec.sandbox.limits.accounts import LEAST_GROWTH, Account
 from kernelexec.sandbox.limits.ledger import Ledger
 from kernelexec.sandbox.protocol import Sandbox
 
 _log = logging.getLogger(__name__)
-ALWAYS_COPIED_BYTES = 8 * MIB  # Of a sandbox's files, however short the host is of memory.
 _NEW_SANDBOX_BYTES = 24 * MIB
 _GROWTH_A_CPU = 4 * GIB  # Bytes a second, at the very most.
 _FREEING_SECONDS = 0.05  # After a kill, for its memory to come back.
@@ -29,10 +28,6 @@ _FREEING_SECONDS = 0.05  # After a kill, for its memory to come back.
 _SHORTEST_PAUSE, _SHORTEST_IDLE_PAUSE, _LONGEST_PAUSE = 0.004, 0.025, 0.5
 _FULL_LOOK_SECONDS = 1
 _RELEASE_SECONDS, _RELEASE_POLL_SECONDS = 5, 0.005
-
-
-def _share(whole: int, parts: int, least: int, most: int) -> int:
-    return min(max(whole // parts, least), most)
 
 
 class MemoryBudget:
@@ -48,14 +43,12 @@ class MemoryBudget:
         self.drop_spares: Callable[[], None] = lambda: None
         self.parkers: list[Callable[[], Awaitable[bool]]] = []  # Each parks one idle session, if it has any.
         self._total = total
-        self._limits = hierarchy.enclosing_limits()
-        self._ceiling = min([hierarchy.physical_memory(), *self._limits.values()])
-        self._reserve = _share(self._ceiling, 20, 24 * MIB, 256 * MIB)  # For the host itself.
+        self._limits = host_memory.enclosing_limits()
+        self._reserve = headroom.host_reserve()
         self._accounts: dict[Sandbox, Account] = {}
         self._used = 0
-        self._being_copied = 0
         self._victim: Account | None = None  # While it is being stopped.
-        self._room = self._ceiling
+        self._room = host_memory.ceiling(self._limits)
         with ignoring(OSError, _log, "measuring the memory of a machine that only drives a cluster"):
             self._room = self._room_beside([])
         self._last_full_look = (0.0, self._room)  # Its time, and the room then.
@@ -71,7 +64,7 @@ class MemoryBudget:
 
     @property
     def _margin(self) -> int:
-        return _share(self.size, 12, 32 * MIB, 512 * MIB)
+        return min(max(self.size // 12, 32 * MIB), 512 * MIB)
 
     @property
     def is_tight(self) -> bool:
@@ -95,32 +88,13 @@ class MemoryBudget:
         if not self._accounts:  # Nothing is measured from now on.
             self.ledger.total_with(0)
 
-    def _room_for_host(self) -> int:
-        """What this process can take before Linux would have to kill something."""
-        return self._left_by_system([]) - self._reserve // 2 - self._being_copied
-
-    @contextlib.asynccontextmanager
-    async def copying_out(self, size: int) -> AsyncIterator[int]:
-        """Held while the host reads `size` bytes of a sandbox's files. It gives how many there is room for."""
-        deadline = time.monotonic() + _RELEASE_SECONDS
-        # A copy that is under way is counted twice in part, so it is waited for.
-        while self._being_copied and self._room_for_host() < size and time.monotonic() < deadline:
-            await asyncio.sleep(_RELEASE_POLL_SECONDS)
-        room = max(self._room_for_host(), ALWAYS_COPIED_BYTES)
-        reserved = min(size, room)
-        self._being_copied += reserved
-        try:
-            yield room
-        finally:
-            self._being_copied -= reserved
-
     def _left_by_system(self, accounts: list[Account]) -> int:
         limits = {}
         for cgroup, limit in self._limits.items():
             # A container lies elsewhere, and is held to the host's limit all the same.
             elsewhere = sum(account.used for account in accounts if not _is_within(account.sandbox.cgroup, cgroup))
             limits[cgroup] = limit - elsewhere
-        return hierarchy.memory_left(limits)
+        return host_memory.memory_left(limits)
 
     def _room_beside(self, accounts: list[Account]) -> int:
         self._used = self.ledger.total_with(sum(account.used for account in accounts))

@@ -11,11 +11,12 @@ import secrets
 from collections import Counter
 from pathlib import Path
 
+from kernelexec.common import own_cgroup
+from kernelexec.common.own_cgroup import is_v2, places_of
 from kernelexec.common.sizes import machine_cpus
 from kernelexec.common.telemetry import ignoring
 from kernelexec.sandbox.janitor import Janitor
-from kernelexec.sandbox.limits import hierarchy
-from kernelexec.sandbox.limits.hierarchy import is_v2, places_of
+from kernelexec.sandbox.limits import delegation
 from kernelexec.sandbox.protocol import Limits
 
 _SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")  # These are there only if swap is counted.
@@ -82,8 +83,8 @@ class Cgroup:
 
     def limits_hit(self) -> Counter[str]:
         memory = "memory.events" if is_v2() else "memory.oom_control"
-        events = hierarchy.read(f"{self._folders['memory']}/{memory}")
-        counters = read_counters(events, hierarchy.read(f"{self._folders['pids']}/pids.events"))
+        events = own_cgroup.read(f"{self._folders['memory']}/{memory}")
+        counters = read_counters(events, own_cgroup.read(f"{self._folders['pids']}/pids.events"))
         # Linux also counts a kill that a limit further up has caused.
         new_kills = counters.pop("memory", 0) - self._kills.total()
         if new_kills:
@@ -97,7 +98,7 @@ class Cgroup:
             self._times_at_limit = int(re.findall(rb"(?m)^oom (\d+)", events)[0])
             return self._times_at_limit > before
         peak_file = self.memory_folder / "memory.max_usage_in_bytes"
-        peak = int(hierarchy.read(peak_file))
+        peak = int(own_cgroup.read(peak_file))
         _write(peak_file, "0")
         return peak >= _NEAR_THE_LIMIT * self._memory_limit
 
@@ -124,7 +125,7 @@ def _usable_places(pid: int) -> dict[str, Path]:
 
 
 def _move_to_leaf(place: Path) -> None:
-    leaf = place / hierarchy.HOST_LEAF
+    leaf = place / own_cgroup.HOST_LEAF
     leaf.mkdir(exist_ok=True)
     for _ in range(_MOVING_ROUNDS):  # One may fork meanwhile.
         for pid in (place / "cgroup.procs").read_text().split():
@@ -159,7 +160,7 @@ class CgroupTree:
             raise
 
     def _hand_down(self, place: Path) -> None:
-        if hierarchy.scope_command() or hierarchy.is_delegated(place):
+        if delegation.scope_command() or delegation.is_delegated(place):
             _move_to_leaf(place)
         for folder in (place, self._parents["memory"]):
             _write(folder / "cgroup.subtree_control", " ".join(f"+{name}" for name in self._parents))

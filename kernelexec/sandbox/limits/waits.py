@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kernelexec.sandbox.limits import hierarchy
+from kernelexec.common import own_cgroup
 
 
 def waits_in_proc(proc: str) -> dict[str, float]:
@@ -38,5 +38,5 @@ def _waits(thread_folders: Iterable[str]) -> dict[str, float]:
     waits = {}
     for folder in thread_folders:
         with contextlib.suppress(OSError, IndexError):  # The thread has ended.
-            waits[folder] = int(hierarchy.read(f"{folder}/schedstat").split()[1]) / 1e9
+            waits[folder] = int(own_cgroup.read(f"{folder}/schedstat").split()[1]) / 1e9
     return waits
