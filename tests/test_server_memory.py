@@ -1,8 +1,10 @@
 """A server with little memory refuses the requests and downloads that do not fit, and lives on."""
 
 import contextlib
+import functools
 import json
 import socket
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +115,60 @@ def test_a_server_refuses_the_downloads_that_it_has_no_memory_for_and_keeps_the_
             statuses = [unread.enter_context(api.stream("GET", path)).status_code for _ in range(count)]
         assert (statuses[0], set(statuses)) == (200, {200, 429})
         assert eventually(lambda: api.get(path).content == bytes(megabytes * MIB))
+
+
+PICTURE = "display({'image/png': base64.b64encode(os.urandom(7_500_000)).decode()}, raw=True)"  # 10 MB.
+
+
+def fill_history(api, pictures):
+    path = "/v1/sessions/" + api.post("/v1/sessions").json()["id"]
+    for code in ["import base64, os", *[PICTURE] * pictures]:
+        api.post(f"{path}/run", json={"code": code}).raise_for_status()
+    return path
+
+
+def fetch_slowly(api, path):
+    with api.stream("GET", path) as answer:
+        time.sleep(1)
+        return answer.status_code, sum(map(len, answer.iter_bytes())) // 10**7
+
+
+def test_a_large_notebook_is_fetched_by_many_and_parked_and_revived_on_a_small_server(box, tmp_path):
+    with (
+        small_server("--state-dir", tmp_path, "--idle-timeout", "4") as (_, remote, api),
+        ThreadPoolExecutor(6) as pool,
+    ):
+        path = fill_history(api, 22)
+        fetch = functools.partial(fetch_slowly, api)
+        paths = [f"{path}/notebook", f"{path}/history"] * 3
+        assert set(pool.map(fetch, paths)) == {(200, 22)}
+
+        assert eventually(lambda: "kernelexec_sessions 0.0" in api.get("/metrics").text, 60)
+        assert set(pool.map(fetch, paths)) - {(429, 0)} == {(200, 22)}, "each has a copy of its own now"
+        assert api.post(f"{path}/run", json={"code": "os.sep"}).json()["output"] == "'/'\n"
+        assert len(remote.attach(path.rpartition("/")[2]).notebook()["cells"]) == 24
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_session_is_not_closed_while_there_is_no_memory_to_keep_its_notebook(tmp_path, monkeypatch, is_served):
+    with kernelexec.Interpreter(state_dir=tmp_path) as first:
+        session = first.session()
+        session.run(f"import base64, os; {PICTURE}")
+        session_id = session.id
+    with contextlib.ExitStack() as stack:
+        if is_served:
+            server = stack.enter_context(serving("--state-dir", tmp_path, token="t"))
+            second = stack.enter_context(kernelexec.connect(server.url, token="t"))
+        else:
+            second = stack.enter_context(kernelexec.Interpreter(state_dir=tmp_path))
+        session = second.attach(session_id)
+        with monkeypatch.context() as short:
+            short.setattr(host_memory, "available_memory", lambda: 0)
+            short.setattr("kernelexec.common.headroom._PATIENCE_SECONDS", 0)
+            # A client only logs a failure to close.
+            with contextlib.nullcontext() if is_served else pytest.raises(kernelexec.CapacityError, match="no memory"):
+                session.close()
+        assert second.attach(session_id).run("os.sep").output == "'/'\n"
 
 
 def test_a_server_refuses_the_files_of_mcp_that_it_has_no_memory_for_and_keeps_them(monkeypatch):

@@ -12,6 +12,8 @@ from typing import Any
 
 import nbformat
 
+from kernelexec.common import headroom
+from kernelexec.common.json_cost import cost_of
 from kernelexec.common.languages import LANGUAGES, PYTHON
 from kernelexec.errors import NotebookError
 from kernelexec.export import setup_cells
@@ -26,6 +28,10 @@ _KINDS = ("packages", "r_packages")
 
 def _pins_of(environment: Mapping[str, Any]) -> set[tuple[str, str]]:
     return {(kind, pin) for kind in _KINDS for pin in environment.get(kind, ())}
+
+
+_BUILDING = "build the notebook"
+_COPIES_OF_AN_INPUT = 3  # Its base64, as lines and then as the cell's source.
 
 
 def build_notebook(entries: Sequence[Entry]) -> dict[str, Any]:
@@ -74,7 +80,7 @@ class _Builder:
         for kind, neighbours in itertools.groupby(self._entries, key=type):
             group: list[Any] = list(neighbours)
             if kind is InputFile:
-                yield from setup_cells.inputs(group, self._language)
+                yield from self._input_cells(group)
             elif kind is CellRecord:
                 for record in group:
                     yield from self._install_cells(record)
@@ -83,6 +89,11 @@ class _Builder:
                 yield from (setup_cells.markdown_cell(self._code_redactor.value(note.markdown)) for note in group)
             else:
                 yield from (setup_cells.reset() for _ in group)
+
+    def _input_cells(self, files: list[InputFile]) -> list[Cell]:
+        embedded_bytes = sum(len(file.data or b"") for file in files)
+        with headroom.needing(_COPIES_OF_AN_INPUT * embedded_bytes, _BUILDING):
+            return setup_cells.inputs(files, self._language)
 
     def _install_cells(self, record: CellRecord) -> Iterator[Cell]:
         """For the packages that the session has gained since the cell before."""
@@ -94,7 +105,9 @@ class _Builder:
             yield setup_cells.install(*added)
 
     def _code_cell(self, record: CellRecord, number: int) -> Cell:
-        cell = code_cell(record, number, self._output_redactor, mixed=self._is_mixed)
+        copied_bytes = cost_of(record.outputs) if self._secrets else 0  # The notebook shares the others' text.
+        with headroom.needing(copied_bytes, _BUILDING):
+            cell = code_cell(record, number, self._output_redactor, mixed=self._is_mixed)
         cell["source"] = self._code_redactor.value(cell["source"])
         return cell
 

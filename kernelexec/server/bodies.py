@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
 from pydantic_core import to_json
+from starlette.requests import Request
 from starlette.responses import Response
 
 from kernelexec.common.json_cost import structure_cost
@@ -15,10 +17,12 @@ from kernelexec.common.pieces import Body, InBase64
 from kernelexec.common.sizes import KIB, MIB
 from kernelexec.export.redaction import Redactor
 from kernelexec.result import Result
+from kernelexec.server.request_memory import RESERVATION_KEY
 from kernelexec.server.streaming import StreamedResponse
 
 SMALL_BODY = 64 * KIB
 MOST_STRUCTURE_BYTES = 32 * MIB  # Enough to name 100,000 files.
+_BATCH_BYTES = MIB
 _EMPTY_DATA = b'"data":""'
 
 
@@ -27,6 +31,32 @@ def body_response(body: Body, media_type: str, headers: dict[str, str] | None = 
         return Response(body.whole(), headers=headers, media_type=media_type)
     headers = {**(headers or {}), "Content-Length": str(body.size)}
     return StreamedResponse(body.pieces(), media_type, headers=headers)
+
+
+async def encoding_response(request: Request, pieces: Iterator[bytes], media_type: str) -> Response:
+    """For a body that is encoded as it is sent, off the loop."""
+    first = await asyncio.to_thread(_next_batch, pieces)
+    if len(first) < _BATCH_BYTES:
+        return Response(first, media_type=media_type)
+    request.scope[RESERVATION_KEY].for_download()
+    return StreamedResponse(_batches(first, pieces), media_type)
+
+
+async def _batches(batch: bytes, pieces: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
+    while batch:
+        yield batch
+        batch = await asyncio.to_thread(_next_batch, pieces)
+
+
+def _next_batch(pieces: Iterator[bytes]) -> bytes:
+    batch = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size >= _BATCH_BYTES:
+            break
+    return b"".join(batch)
 
 
 async def holds_too_many_values(encoded: bytes) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 from http import HTTPStatus
 from typing import Any
@@ -13,12 +12,12 @@ from pydantic import create_model
 from kernelexec.api.portal import OnOutput
 from kernelexec.api.session import AsyncSession, use_recorded
 from kernelexec.backends.session_methods import ROUTES, Route, SessionMethods
-from kernelexec.common.pieces import Body
+from kernelexec.common.json_pieces import json_pieces
 from kernelexec.common.text import check_code
 from kernelexec.execution.source import keywords_of
 from kernelexec.result import Result
 from kernelexec.server import models
-from kernelexec.server.bodies import body_response, json_response
+from kernelexec.server.bodies import as_json, encoding_response, json_response
 from kernelexec.server.call_routes import public_offer
 from kernelexec.server.cells import cell_response
 from kernelexec.server.policy import ForbiddenError
@@ -85,16 +84,17 @@ async def note(id: str, body: models.Note, service: TenantService) -> None:
 
 
 @router.get("/v1/sessions/{id}/notebook")
-async def notebook(id: str, service: TenantService) -> Response:
-    return await asyncio.to_thread(json_response, await service.session(id).notebook())
+async def notebook(id: str, request: Request, service: TenantService) -> Response:
+    pieces = json_pieces(await service.session(id).notebook(), as_json)
+    return await encoding_response(request, pieces, "application/json")
 
 
 @router.get("/v1/sessions/{id}/history", include_in_schema=False)
-async def history(id: str, service: TenantService) -> Response:
+async def history(id: str, request: Request, service: TenantService) -> Response:
     """What the notebook is made from, for kernelexec's own client."""
     entries = await use_recorded(service.session(id), lambda session: session.entries())
-    encoded = await asyncio.to_thread(encode_history, entries, service.operator_settings.env)
-    return body_response(Body(encoded), "application/json")
+    pieces = encode_history(entries, service.operator_settings.env)
+    return await encoding_response(request, pieces, "application/jsonl")
 
 
 def _add_method_route(method: str, route: Route) -> None:

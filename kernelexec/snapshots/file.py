@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from pydantic import ValidationError
 
+from kernelexec.common.json_cost import structure_cost
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.errors import SnapshotError
 from kernelexec.export.entries import Entry
@@ -88,12 +89,15 @@ class Writer:
             self._file.truncate()
 
     def finish(self, manifest: Manifest, entries: Sequence[Entry], variables: dict[str, str]) -> None:
-        notebook = history.encode(entries, variables)
         described = manifest.model_dump_json().encode()
-        if len(notebook) > history.MOST_BYTES or len(described) > _LARGEST_MANIFEST:
-            raise SnapshotError("The session's notebook, or its list of what is lost, is too large for a snapshot.")
-        for data in (notebook, described, _SIZES.pack(len(notebook), len(described))):
-            self.write(data)
+        history_size = 0
+        for piece in history.encode(entries, variables):
+            history_size += len(piece)
+            if history_size > history.MOST_BYTES or len(described) > _LARGEST_MANIFEST:
+                raise SnapshotError("The session's notebook, or its list of what is lost, is too large for a snapshot.")
+            self.write(piece)
+        self.write(described)
+        self.write(_SIZES.pack(history_size, len(described)))
         self.write(_END.pack(self._checksum, _MAGIC))
         with failing_as("write the snapshot"):
             self._file.flush()
@@ -153,8 +157,8 @@ def read(file: BinaryIO, limit: int | None = None) -> Contents:
         history_at = sizes_at - manifest_size - history_size
         if history_at < HEADER_SIZE or history_size > history.MOST_BYTES or manifest_size > _LARGEST_MANIFEST:
             raise _damaged("its sections have impossible sizes")
-        file.seek(history_at)
-        contents = _parsed(file.read(history_size), file.read(manifest_size))
+        manifest_at = file.seek(history_at + history_size)
+        contents = _parsed(file.read(manifest_size), pieces_of(file, history_at, manifest_at))
     if contents.manifest.end_of_parts > history_at:
         raise _damaged("a part lies outside the file")
     return contents
@@ -185,9 +189,9 @@ def _check_frame(file: BinaryIO, size: int, limit: int) -> None:
         raise _damaged("its checksum is wrong")
 
 
-def _parsed(notebook: bytes, manifest: bytes) -> Contents:
+def _parsed(manifest: bytes, notebook: Iterator[bytes]) -> Contents:
     try:
-        check_cost(manifest, "its manifest")
+        check_cost(structure_cost(manifest), "its manifest")
         return Contents(Manifest.model_validate_json(manifest), history.decode(notebook))
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]

@@ -1,16 +1,21 @@
-"""A session's notebook so far, as a snapshot and the server's clients get it: JSON, without the values of `env=`."""
+"""A session's notebook so far, as a snapshot and the server's clients get it, without the values of `env=`.
+
+It is lines of JSON. Neither writing nor reading holds more than one of them beside the entries.
+"""
 
 from __future__ import annotations
 
 import base64
-import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import AfterValidator, ConfigDict, Field
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
+from kernelexec.common import headroom
+from kernelexec.common.json_cost import structure_cost, text_cost
+from kernelexec.common.json_pieces import json_pieces
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.names import check_name
 from kernelexec.common.sizes import MIB
@@ -20,6 +25,7 @@ from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.snapshots.manifest import Count, Moment, StoredModel, StoredOutput, check_cost
 
 MOST_BYTES = 512 * MIB
+_READING = "read the session's notebook"
 
 
 def _known_language(name: str) -> str:
@@ -96,9 +102,9 @@ class _Reset(StoredModel):
     kind: Literal["reset"]
 
 
-class _History(StoredModel):
+class _Line(StoredModel):
     entries: list[Annotated[_Cell | _File | _Note | _Reset, Field(discriminator="kind")]]
-    images: dict[str, dict[str, Any] | None]  # The spec and lock, by the image's id.
+    images: dict[str, dict[str, Any] | None]  # The spec and lock, by the image's id. Later lines may refer to them.
 
 
 def _json(value: Any) -> bytes:
@@ -110,16 +116,16 @@ class _Encoder:
         self._in_code = Redactor(secrets, SHORTEST_IN_CODE)
         self._in_outputs = Redactor(secrets)
 
-    def encode(self, entry: Entry) -> bytes:
+    def fields_of(self, entry: Entry) -> dict[str, Any]:
         if isinstance(entry, CellRecord):
-            return _json(self._cell(entry))
+            return self._cell(entry)
         if isinstance(entry, InputFile):
             is_kept = entry.data is not None and not self._in_code.found_in(entry.data)
             data = base64.b64encode(entry.data or b"").decode() if is_kept else None
-            return _json(vars(entry) | {"kind": "file", "data": data})
+            return vars(entry) | {"kind": "file", "data": data}
         if isinstance(entry, Note):
-            return _json({"kind": "note", "markdown": self._in_code.value(entry.markdown)})
-        return _json({"kind": "reset"})
+            return {"kind": "note", "markdown": self._in_code.value(entry.markdown)}
+        return {"kind": "reset"}
 
     def _cell(self, record: CellRecord) -> dict[str, Any]:
         fields = {name: value for name, value in vars(record).items() if name not in ("secrets", "image_record")}
@@ -133,24 +139,62 @@ class _Encoder:
         }
 
 
-def encode(entries: Sequence[Entry], variables: dict[str, str]) -> bytes:
+def encode(entries: Sequence[Entry], variables: dict[str, str]) -> Iterator[bytes]:
     records = [entry for entry in entries if isinstance(entry, CellRecord)]
     encoder = _Encoder({name: value for record in records for name, value in record.secrets.items()} | variables)
     images = {record.environment["image"]: record.image_record for record in records}
-    return b'{"entries":[%b],"images":%b}' % (b",".join(map(encoder.encode, entries)), _json(images))
+    yield _json({"entries": [], "images": images})
+    for entry in entries:
+        yield b"\n"
+        yield from json_pieces({"entries": [encoder.fields_of(entry)], "images": {}}, _json)
 
 
-def decode(encoded: bytes) -> list[Entry]:
-    """Raises ValueError if it is not a history."""
-    check_cost(encoded, "its notebook")
-    history = _History.model_validate_json(encoded)
-    return list(map(functools.partial(_entry_of, history), history.entries))
+def decode(pieces: Iterable[bytes]) -> list[Entry]:
+    """The pieces may be cut anywhere. Raises ValueError if they are not a history. This blocks."""
+    entries: list[Entry] = []
+    images: dict[str, dict[str, Any] | None] = {}
+    all_structure = 0
+    for lines in _whole_lines(pieces):
+        with headroom.needing(2 * len(lines), _READING):
+            structure = structure_cost(lines)
+        all_structure += structure
+        check_cost(all_structure, "its notebook")
+        with headroom.needing(len(lines) + structure + text_cost(lines), _READING):
+            for line in map(_Line.model_validate_json, lines.split(b"\n")):
+                images |= line.images
+                entries += (_entry_of(images, stored) for stored in line.entries)
+    return entries
 
 
-def _entry_of(history: _History, stored: _Cell | _File | _Note | _Reset) -> Entry:
+def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Without the last one's line break. One that spans pieces comes alone, so that nothing need copy it."""
+    begun: list[bytes] = []
+    for piece in pieces:
+        with headroom.needing(len(piece), _READING):
+            end_of_begun, line_break, rest = piece.partition(b"\n")
+        begun.append(end_of_begun)
+        if not line_break:
+            continue
+        yield _taken(begun)
+        lines, line_break, start_of_next = rest.rpartition(b"\n")
+        if line_break:
+            yield lines
+        begun.append(start_of_next)
+    yield _taken(begun)
+
+
+def _taken(pieces: list[bytes]) -> bytes:
+    """Join them, and empty the list."""
+    with headroom.needing(sum(map(len, pieces)), _READING):
+        joined = b"".join(pieces)
+    pieces.clear()
+    return joined
+
+
+def _entry_of(images: dict[str, dict[str, Any] | None], stored: _Cell | _File | _Note | _Reset) -> Entry:
     fields = {name: value for name, value in vars(stored).items() if name not in ("kind", "env_names")}
     if isinstance(stored, _Cell):
-        image_record = history.images.get(stored.environment["image"])
+        image_record = images.get(stored.environment["image"])
         return CellRecord(**fields, image_record=image_record, secrets=dict.fromkeys(stored.env_names, ""))
     if isinstance(stored, _File):
         fields["data"] = None if stored.data is None else base64.b64decode(stored.data)

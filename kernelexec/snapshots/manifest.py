@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
-from kernelexec.common.json_cost import structure_cost
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.result import Lost
 
@@ -18,8 +17,8 @@ Moment = Annotated[float, Field(ge=0, lt=2**37)]  # In seconds since the epoch, 
 _Word = Annotated[str, StringConstraints(max_length=1000)]
 
 
-def check_cost(encoded: bytes, what: str) -> None:
-    if structure_cost(encoded) > _MOST_STRUCTURE_BYTES:
+def check_cost(structure_bytes: int, what: str) -> None:
+    if structure_bytes > _MOST_STRUCTURE_BYTES:
         raise ValueError(f"{what} would take more than {size_text(_MOST_STRUCTURE_BYTES)} to read")
 
 

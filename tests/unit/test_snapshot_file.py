@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from kernelexec import SnapshotError
+from kernelexec.export.entries import Note
 from kernelexec.export.notebook import build_notebook
 from kernelexec.snapshots import file as snapshot_file
 from kernelexec.snapshots import history
@@ -51,10 +52,27 @@ def sealed(notebook, manifest):
     return io.BytesIO(body + struct.pack(">I", zlib.crc32(body)) + WHOLE[:16])
 
 
+def encoded(entries):
+    return b"".join(history.encode(entries, {}))
+
+
+@given(st.lists(st.text().map(Note), max_size=5), st.integers(40, 3000))
+def test_a_history_comes_back_however_its_pieces_are_cut(notes, piece_size):
+    entries = [*notes, *CONTENTS.entries, *notes]
+    whole = encoded(entries)
+    assert history.decode(whole[start : start + piece_size] for start in range(0, len(whole), piece_size)) == entries
+
+
+def test_many_short_lines_count_together_against_the_memory(monkeypatch):
+    monkeypatch.setattr("kernelexec.snapshots.manifest._MOST_STRUCTURE_BYTES", 100_000)
+    with pytest.raises(ValueError, match="more than"):
+        history.decode(history.encode([Note("")] * 1000, {}))
+
+
 @given(st.data(), JSON)
 def test_any_forged_field_gives_an_error_or_a_notebook(data, value):
-    sections = [json.loads(history.encode(CONTENTS.entries, {})), CONTENTS.manifest.model_dump(mode="json")]
-    sections[0]["images"] = {}
+    entries = [entry for line in encoded(CONTENTS.entries).splitlines() for entry in json.loads(line)["entries"]]
+    sections = [{"entries": entries, "images": {}}, CONTENTS.manifest.model_dump(mode="json")]
     holder, key = sections, data.draw(st.integers(0, 1))
     while isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 9)):
         holder = holder[key]

@@ -18,10 +18,10 @@ from kernelexec.api.keeping.roster import Roster, ended
 from kernelexec.api.keeping.store import Place, Record
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
 from kernelexec.common.tasks import seen_out
-from kernelexec.common.telemetry import id_of_secret, ignoring, span
+from kernelexec.common.telemetry import error_name, id_of_secret, ignoring, span
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import ClosedError, KernelExecError
+from kernelexec.errors import CapacityError, ClosedError, KernelExecError
 from kernelexec.export.entries import CellRecord, Entry, Note
 from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.result import Lost
@@ -367,8 +367,14 @@ class KeptSession(RecordedSession):
         if self._place:
             with ignoring(ClosedError, _log, "closing a session that has gone"):
                 await self._claim()
-            with ignoring(KernelExecError, _log, "reading the notebook of a session that is being closed"):
+            try:
                 saved = await in_thread(parking.saved_entries, self._place)
+            except CapacityError:  # The session stays parked, so that its notebook is not lost.
+                self._place.unlock()
+                raise
+            except KernelExecError as error:
+                _log.debug("The notebook of a session that is being closed gave %s", error_name(error))
+            else:
                 self.history = History([*saved, *self.history.entries()])
 
 

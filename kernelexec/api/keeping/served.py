@@ -15,7 +15,7 @@ from kernelexec.backends.http.session import HttpSession
 from kernelexec.backends.protocol import BackendSession, Offer, SandboxRequest
 from kernelexec.common.telemetry import error_name, ignoring
 from kernelexec.common.threads import in_thread
-from kernelexec.errors import ClosedError, KernelExecError
+from kernelexec.errors import CapacityError, ClosedError, KernelExecError
 from kernelexec.export.entries import Entry, Note
 from kernelexec.result import Lost
 from kernelexec.snapshots import file as snapshot_file
@@ -125,12 +125,20 @@ class ServedSession(RecordedSession):
     async def close(self) -> None:
         if not self._is_reachable:
             return
-        if not self._has_history:  # Its notebook can be saved after this.
-            with ignoring(KernelExecError, _log, "fetching the notebook of a session that is being closed"):
-                await self._fetch_history()
         try:
+            if not self._has_history:
+                await self._keep_history()
             await self._remote.close()
         except KernelExecError as error:  # To raise would hide the error that is ending a `with` block.
             _log.warning("A session could not be closed (%s). Close it again, or it will expire", error_name(error))
         else:
             self._is_closed = True
+
+    async def _keep_history(self) -> None:
+        """The notebook can be saved after the session is closed."""
+        try:
+            await self._fetch_history()
+        except CapacityError:  # It is still there, and would go with the session.
+            raise
+        except KernelExecError as error:
+            _log.debug("The notebook of a session that is being closed gave %s", error_name(error))

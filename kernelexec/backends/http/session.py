@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -91,14 +92,14 @@ class HttpSession(BackendSession):
                 await self._client.json("PUT", f"{folder}/{quote(name)}{query}", content)
 
     async def download(self, name: str) -> bytes:
-        return await self._get(f"files/{quote(name)}")
-
-    async def history(self) -> bytes:
-        return await self._get("history")
-
-    async def _get(self, tail: str) -> bytes:
-        async with self._client.request("GET", await self._route(tail)) as response:
+        async with self._client.request("GET", await self._route(f"files/{quote(name)}")) as response:
             return await response.read()
+
+    async def history(self) -> Iterator[bytes]:
+        """In pieces, each of which is freed once it has been read."""
+        async with self._client.request("GET", await self._route("history")) as response:
+            pieces = deque([piece async for piece in response.content.iter_any()])
+        return (pieces.popleft() for _ in range(len(pieces)))
 
     async def fetch_lost(self) -> None:
         answer = await self._client.json("GET", await self._route("lost"))
