@@ -117,36 +117,36 @@ def test_a_server_refuses_the_downloads_that_it_has_no_memory_for_and_keeps_the_
         assert eventually(lambda: api.get(path).content == bytes(megabytes * MIB))
 
 
-PICTURE = "display({'image/png': base64.b64encode(os.urandom(7_500_000)).decode()}, raw=True)"  # 10 MB.
+PICTURE = "display({'image/png': base64.b64encode(os.urandom(3_750_000)).decode()}, raw=True)"  # 5 MB.
 
 
-def fill_history(api, pictures):
+def session_with_220_megabytes(api):
     path = "/v1/sessions/" + api.post("/v1/sessions").json()["id"]
-    for code in ["import base64, os", *[PICTURE] * pictures]:
-        api.post(f"{path}/run", json={"code": code}).raise_for_status()
+    for code in ["import base64, os", *[PICTURE] * 44]:
+        assert b'"status":"ok"' in api.post(f"{path}/run", json={"code": code}).content
     return path
 
 
 def fetch_slowly(api, path):
+    """Its status, and its size in tens of megabytes."""
     with api.stream("GET", path) as answer:
         time.sleep(1)
         return answer.status_code, sum(map(len, answer.iter_bytes())) // 10**7
 
 
-def test_a_large_notebook_is_fetched_by_many_and_parked_and_revived_on_a_small_server(box, tmp_path):
-    with (
-        small_server("--state-dir", tmp_path, "--idle-timeout", "4") as (_, remote, api),
-        ThreadPoolExecutor(6) as pool,
-    ):
-        path = fill_history(api, 22)
+def test_large_notebooks_are_fetched_by_many_and_parked_and_revived_on_a_small_server(box, tmp_path):
+    with small_server("--state-dir", tmp_path) as (_, remote, api), ThreadPoolExecutor(6) as pool:
+        path = session_with_220_megabytes(api)
         fetch = functools.partial(fetch_slowly, api)
         paths = [f"{path}/notebook", f"{path}/history"] * 3
         assert set(pool.map(fetch, paths)) == {(200, 22)}
 
-        assert eventually(lambda: "kernelexec_sessions 0.0" in api.get("/metrics").text, 60)
-        assert set(pool.map(fetch, paths)) - {(429, 0)} == {(200, 22)}, "each has a copy of its own now"
+        for _ in range(2):
+            session_with_220_megabytes(api)
+        assert "kernelexec_sessions 3.0" not in api.get("/metrics").text, "the first has had to be parked"
+        assert eventually(lambda: fetch(paths[0]) == (200, 22), 60)
         assert api.post(f"{path}/run", json={"code": "os.sep"}).json()["output"] == "'/'\n"
-        assert len(remote.attach(path.rpartition("/")[2]).notebook()["cells"]) == 24
+        assert len(remote.attach(path.rpartition("/")[2]).notebook()["cells"]) == 46
 
 
 @pytest.mark.parametrize("is_served", [False, True])

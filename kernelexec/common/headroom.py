@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -53,6 +54,12 @@ def unclaimed() -> int:
     with ignoring(OSError, _log, "measuring the memory of a machine that runs no sandboxes"):
         return host_memory.memory_left(_cgroup_limits()) - sum(_claims.copy().values())
     return sys.maxsize
+
+
+def trim() -> None:
+    """glibc would keep what has been freed, and it would be measured as in use."""
+    with ignoring(AttributeError, _log, "trimming the heap of another C library"):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room() -> int:
@@ -105,4 +112,5 @@ def _claim_whole(key: object, size: int, what: str) -> None:
                 f"The host has no memory to {what}: it needs {size_text(size)} more, and has {size_text(room)} left. "
                 "Nothing is lost. Try again later, or close a session."
             )
+        trim()
         time.sleep(_POLL_SECONDS)

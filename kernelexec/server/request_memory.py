@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -13,7 +12,6 @@ from starlette.exceptions import HTTPException
 
 from kernelexec.common import headroom
 from kernelexec.common.sizes import MIB, size_text
-from kernelexec.common.telemetry import ignoring
 from kernelexec.errors import CapacityError
 
 ParkOne = Callable[[], Awaitable[bool]]  # Parks an idle session, and returns whether there was one.
@@ -36,12 +34,6 @@ def _kept_free() -> int:
 def spare_memory() -> int:
     """What the server can take on now."""
     return headroom.unclaimed() - _kept_free()
-
-
-def _trim() -> None:
-    """glibc would keep what has been freed, and neither requests nor sandboxes could have it."""
-    with ignoring(AttributeError, _log, "trimming the heap of another C library"):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class RequestMemory:
@@ -70,7 +62,7 @@ class RequestMemory:
         now = time.monotonic()
         if now >= self._next_trim_at:
             self._next_trim_at = now + _TRIM_DELAY_SECONDS
-            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, _trim)
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, headroom.trim)
 
 
 class Reservation:
