@@ -58,8 +58,6 @@ def requested_cpus():
 
 
 def lost_actors():
-    import ray
-
     from kernelexec.backends.nodes.member import RESTART_SECONDS
     from kernelexec.cluster import connect
 
@@ -69,32 +67,29 @@ def lost_actors():
 
         async def open(self, conversation): ...
 
-    def lose_a_call(kill):
+    class DyingActor(BrokenActor):
+        def __init__(self, *_):
+            os._exit(1)
+
+    def lose_a_call():
         with pytest.raises(kernelexec.RemoteError, match="may have run"):
-            box.run("echo; sleep 60", language="bash", on_output=lambda _: kill())
+            box.run("echo; sleep 60", language="bash", on_output=lambda _: kill_the_actor())
 
     def kill_the_actor():
         assert eventually(actors, 60)
         actors()[0].kill()
 
-    def kill_it_for_good():
-        (member,) = box.aio.keeper.backend._members
-        ray.kill(member._link._actor)
-
     # With so short a pause, the node is always asked while its actor is away.
     with cluster() as start_node, mock.patch("kernelexec.backends.ray.membership._WATCH_SECONDS", 0.02):
         start_node()
         with connect(ADDRESS) as box, ThreadPoolExecutor() as pool:
-            lose_a_call(kill_the_actor)
-            assert box.run("print(1)").output == "1\n", "Ray restarts it"
+            lose_a_call()
+            assert box.run("print(1)").output == "1\n", "a new one takes its place"
 
-            lose_a_call(kill_the_actor)
+            lose_a_call()
             waiting = pool.submit(box.run, "print(2)")
             kill_the_actor()
             assert waiting.result().output == "2\n", "and again, if it dies before it is ready"
-
-            lose_a_call(kill_it_for_good)
-            assert box.run("print(3)").output == "3\n", "one that Ray does not restart is replaced"
         assert eventually(lambda: not actors(), 30)
 
         with mock.patch("kernelexec.backends.ray.link.NodeActor", BrokenActor), connect(ADDRESS) as box:
@@ -102,6 +97,14 @@ def lost_actors():
             with pytest.raises(kernelexec.RemoteError, match=r"(?s)cannot run kernelexec.*no_such_module"):
                 box.run("1")
             assert time.monotonic() - started < RESTART_SECONDS, "one that cannot start is not waited for"
+
+        with (
+            mock.patch("kernelexec.backends.ray.link.NodeActor", DyingActor),
+            mock.patch("kernelexec.backends.nodes.member.RESTART_SECONDS", 3),
+            connect(ADDRESS) as box,
+            pytest.raises(kernelexec.RemoteError, match="cannot run kernelexec"),
+        ):
+            box.run("1")
 
 
 def two_nodes():
@@ -126,7 +129,7 @@ def two_nodes():
             assert eventually(lambda: not processes_with("69.25"))
             with pytest.raises(kernelexec.RemoteError, match="may have run"):
                 box.run("echo; sleep 60", language="bash", on_output=lambda _: actors()[0].kill())
-            assert box.run("print(1)").output == "1\n", "an actor that Ray has restarted is used again"
+            assert box.run("print(1)").output == "1\n", "a new actor takes its place"
 
             head, worker = node_of(result), start_node()
             assert eventually(lambda: len(nodes_used(box)) == 2, 90), "a node that joins is used"

@@ -102,5 +102,5 @@ class NodeActor:
 
     async def exchange(self, conversation: str, questions: Questions) -> Answers:
         if conversation not in self._mailboxes:
-            raise LinkError("the actor has restarted")
+            raise LinkError("a later conversation has begun")
         return await self._mailboxes[conversation].exchange(questions)

@@ -22,7 +22,7 @@ _MOST_CALLS_AT_ONCE = 10_000  # The node's own pool is the real limit.
 
 
 class _Conversation:
-    """It ends with the first failure. An actor that Ray has restarted knows nothing of it."""
+    """It ends with the first failure. The next is with a new actor, unless that one was only out of reach."""
 
     def __init__(self, actor: Any) -> None:
         self.asker = Asker(self._send)
@@ -88,7 +88,7 @@ class RayLink:
         self.title = f"The Ray node {name}"
         actor_class = ray.remote(NodeActor).options(
             num_cpus=0,
-            max_restarts=-1,
+            max_restarts=0,  # If Ray restarted it, one that dies as it starts would be waited for without end.
             max_concurrency=_MOST_CALLS_AT_ONCE,
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
@@ -105,9 +105,7 @@ class RayLink:
         return await self._conversation.asker.ask(method, *arguments)
 
     def _replace_dead_actor(self) -> None:
-        """Ray restarts none that failed to start, or that was ended through Ray itself."""
         if self._conversation and self._conversation.has_actor_died and not self._is_killed:
-            ray.kill(self._actor)
             self._actor = self._start_actor()
 
     def may_recover(self, error: LinkError) -> bool:
