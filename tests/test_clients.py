@@ -11,6 +11,7 @@ SUITES = sorted((ROOT / "tests/clients").glob("test_*.py"))
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)  # It runs a suite, each of whose tests has the usual limit.
 @pytest.mark.parametrize("suite", SUITES, ids=lambda path: path.stem)
 def test_an_outside_client_works(suite, box, request, tmp_path):
     if not request.config.option.clients:

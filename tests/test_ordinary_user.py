@@ -22,6 +22,7 @@ FILES = [
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)  # It runs a suite, each of whose tests has the usual limit.
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, and setpriv from util-linux")
 def test_the_sandbox_works_for_an_ordinary_user(box, request):
     if not request.config.option.ordinary_user:
