@@ -149,33 +149,45 @@ def test_large_notebooks_are_fetched_by_many_and_parked_and_revived_on_a_small_s
         assert len(remote.attach(path.rpartition("/")[2]).notebook()["cells"]) == 46
 
 
-@pytest.mark.parametrize("is_served", [False, True])
-def test_a_session_is_not_closed_while_there_is_no_memory_to_keep_its_notebook(tmp_path, monkeypatch, is_served):
+@contextlib.contextmanager
+def no_memory(monkeypatch):
+    with monkeypatch.context() as short:
+        short.setattr(host_memory, "available_memory", lambda: 0)
+        short.setattr("kernelexec.common.headroom._PATIENCE_SECONDS", 0)
+        yield
+
+
+def test_a_parked_session_that_is_closed_with_no_memory_left_keeps_its_notebook(tmp_path, monkeypatch):
     with kernelexec.Interpreter(state_dir=tmp_path) as first:
         session = first.session()
         session.run(f"import base64, os; {PICTURE}")
         session_id = session.id
-    with contextlib.ExitStack() as stack:
-        if is_served:
-            server = stack.enter_context(serving("--state-dir", tmp_path, token="t"))
-            second = stack.enter_context(kernelexec.connect(server.url, token="t"))
-        else:
-            second = stack.enter_context(kernelexec.Interpreter(state_dir=tmp_path))
+    with kernelexec.Interpreter(state_dir=tmp_path) as second:
         session = second.attach(session_id)
-        with monkeypatch.context() as short:
-            short.setattr(host_memory, "available_memory", lambda: 0)
-            short.setattr("kernelexec.common.headroom._PATIENCE_SECONDS", 0)
-            # A client only logs a failure to close.
-            with contextlib.nullcontext() if is_served else pytest.raises(kernelexec.CapacityError, match="no memory"):
-                session.close()
-        assert second.attach(session_id).run("os.sep").output == "'/'\n"
+        with no_memory(monkeypatch):
+            session.close()
+            with pytest.raises(kernelexec.CapacityError, match="no memory"):
+                session.notebook()
+        assert (second.sessions(), len(session.notebook()["cells"])) == ([], 1)
+
+
+def test_a_client_with_no_memory_left_neither_shortens_nor_loses_a_notebook(server, monkeypatch):
+    with kernelexec.connect(server.url, token=server.token) as first, first.session() as session:
+        session.run("import base64, os")
+        with kernelexec.connect(server.url, token=server.token) as second:
+            same = second.attach(session.id)
+            same.run(PICTURE)
+            with no_memory(monkeypatch):
+                with pytest.raises(kernelexec.CapacityError, match="no memory"):
+                    session.notebook()
+                same.close()
+            assert len(session.notebook()["cells"]) == 2
 
 
 def test_a_server_refuses_the_files_of_mcp_that_it_has_no_memory_for_and_keeps_them(monkeypatch):
     store = FileStore(seconds=60)
     result_id = store.keep([kernelexec.Attachment("large", "text/plain", bytes(MIB))])
-    with monkeypatch.context() as short:
-        short.setattr(host_memory, "available_memory", lambda: 0)
+    with no_memory(monkeypatch):
         with pytest.raises(kernelexec.CapacityError, match="no memory"):
             store.get(result_id, "large")
         assert json.loads(store.get(result_id, "").data) == {"files": {"large": MIB}}

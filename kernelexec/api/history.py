@@ -31,7 +31,7 @@ class History:
         self.inputs: deque[InputFile] = deque()
         self._kept: deque[_Kept] = deque()
         self._with_outputs: deque[_Kept] = deque()
-        self._cost = 0
+        self.cost = 0  # In bytes of memory.
         self._embedded_bytes = 0
         self._is_cut = False
         for entry in entries:
@@ -44,10 +44,10 @@ class History:
             self.inputs.append(entry)
         kept = _Kept(entry, _cost_of(entry))
         self._kept.append(kept)
-        self._cost += kept.cost
+        self.cost += kept.cost
         if isinstance(entry, CellRecord) and (entry.outputs or entry.tool_calls or entry.invocation):
             self._with_outputs.append(kept)
-        while self._cost > MAX_HISTORY_BYTES:
+        while self.cost > MAX_HISTORY_BYTES:
             self._make_room()
 
     def add_inputs(self, files: list[InputFile]) -> None:
@@ -59,15 +59,15 @@ class History:
             oldest = self._with_outputs.popleft()
             record = oldest.entry
             assert isinstance(record, CellRecord)
-            self._cost -= oldest.cost
+            self.cost -= oldest.cost
             oldest.entry = replace(
                 record, outputs=[_DROPPED], tool_calls=[], invocation=without_stdin(record.invocation)
             )
             oldest.cost = _cost_of(oldest.entry)
-            self._cost += oldest.cost
+            self.cost += oldest.cost
             return
         oldest = self._kept.popleft()
-        self._cost -= oldest.cost
+        self.cost -= oldest.cost
         self._is_cut = True
         if isinstance(oldest.entry, InputFile):
             self.inputs.popleft()

@@ -58,8 +58,9 @@ def unclaimed() -> int:
 
 def trim() -> None:
     """glibc would keep what has been freed, and it would be measured as in use."""
-    with ignoring(AttributeError, _log, "trimming the heap of another C library"):
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux":
+        with ignoring(AttributeError, _log, "trimming the heap of another C library"):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room() -> int:
@@ -109,8 +110,8 @@ def _claim_whole(key: object, size: int, what: str) -> None:
         if time.monotonic() > deadline:
             _log.info("Limit reached: the host needs %d more bytes of memory, and %d are left", size, room)
             raise CapacityError(
-                f"The host has no memory to {what}: it needs {size_text(size)} more, and has {size_text(room)} left. "
-                "Nothing is lost. Try again later, or close a session."
+                f"The host has no memory to {what}: its next part takes {size_text(size)}, and {size_text(room)} "
+                "are left. Nothing is lost. Try again later, or close a session."
             )
         trim()
         time.sleep(_POLL_SECONDS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -13,6 +14,8 @@ _QUOTE_COST = 25
 _SMALL_COST = 2**16  # Below this, an estimate that is too high does no harm.
 _MOST_QUOTES = 4_000_000
 _WIDEST_CHARACTER = 4
+_WIDE_CHARACTER = re.compile(rb"\xf0|\\ud8")
+_UNESCAPED_QUOTE = re.compile(rb'"(?<!\\")')
 _COUNTED_BYTES = 2**16
 _CONTAINERS = (dict, list)
 _DEPTH_WALKED, _ITEMS_WALKED = 3, 100  # That reaches the forms of a cell's displays.
@@ -50,6 +53,20 @@ def text_cost(encoded: bytes) -> int:
     # One emoji makes Python keep every character of its string in four bytes.
     has_wide_character = b"\xf0" in encoded or b"\\ud8" in encoded
     return len(encoded) * (_WIDEST_CHARACTER if has_wide_character else 1)
+
+
+def text_cost_by_string(encoded: bytes) -> int:
+    """For a parser that does not first decode the whole text, so that an emoji widens only its own string."""
+    if text_cost(encoded) == len(encoded):
+        return len(encoded)
+    wide_bytes = end = 0
+    while wide := _WIDE_CHARACTER.search(encoded, end):
+        # Neither quote can lie within a string, though they may enclose several.
+        start = max(end, encoded.rfind(b':"', end, wide.start()))
+        closing = _UNESCAPED_QUOTE.search(encoded, wide.end())
+        end = closing.end() if closing else len(encoded)
+        wide_bytes += end - start
+    return len(encoded) + wide_bytes * (_WIDEST_CHARACTER - 1)
 
 
 def parsed_cost(encoded: bytes) -> int:

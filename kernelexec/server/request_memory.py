@@ -1,4 +1,4 @@
-"""Keeps large requests and downloads within the memory that the server has. Each is held whole."""
+"""Keeps large requests and downloads within the memory that the server has."""
 
 from __future__ import annotations
 

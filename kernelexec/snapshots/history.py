@@ -1,6 +1,6 @@
 """A session's notebook so far, as a snapshot and the server's clients get it, without the values of `env=`.
 
-It is lines of JSON. Neither writing nor reading holds more than one of them beside the entries.
+It is lines of JSON, so that it can be written and read with little more memory than its entries take.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
 from kernelexec.common import headroom
-from kernelexec.common.json_cost import structure_cost, text_cost
+from kernelexec.common.json_cost import structure_cost, text_cost_by_string
 from kernelexec.common.json_pieces import json_pieces
 from kernelexec.common.languages import LANGUAGES
 from kernelexec.common.names import check_name
@@ -105,6 +105,7 @@ class _Reset(StoredModel):
 class _Line(StoredModel):
     entries: list[Annotated[_Cell | _File | _Note | _Reset, Field(discriminator="kind")]]
     images: dict[str, dict[str, Any] | None]  # The spec and lock, by the image's id. Later lines may refer to them.
+    count: Count | None = None  # Of all lines' entries.
 
 
 def _json(value: Any) -> bytes:
@@ -143,7 +144,7 @@ def encode(entries: Sequence[Entry], variables: dict[str, str]) -> Iterator[byte
     records = [entry for entry in entries if isinstance(entry, CellRecord)]
     encoder = _Encoder({name: value for record in records for name, value in record.secrets.items()} | variables)
     images = {record.environment["image"]: record.image_record for record in records}
-    yield _json({"entries": [], "images": images})
+    yield _json({"entries": [], "images": images, "count": len(entries)})
     for entry in entries:
         yield b"\n"
         yield from json_pieces({"entries": [encoder.fields_of(entry)], "images": {}}, _json)
@@ -154,15 +155,19 @@ def decode(pieces: Iterable[bytes]) -> list[Entry]:
     entries: list[Entry] = []
     images: dict[str, dict[str, Any] | None] = {}
     all_structure = 0
+    count = None
     for lines in _whole_lines(pieces):
         with headroom.needing(2 * len(lines), _READING):
             structure = structure_cost(lines)
         all_structure += structure
         check_cost(all_structure, "its notebook")
-        with headroom.needing(len(lines) + structure + text_cost(lines), _READING):
+        with headroom.needing(len(lines) + structure + text_cost_by_string(lines), _READING):
             for line in map(_Line.model_validate_json, lines.split(b"\n")):
                 images |= line.images
+                count = count or line.count
                 entries += (_entry_of(images, stored) for stored in line.entries)
+    if count and count != len(entries):
+        raise ValueError("its notebook is cut short")
     return entries
 
 

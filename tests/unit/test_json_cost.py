@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
-from kernelexec.common.json_cost import parsed_cost, structure_cost
+from kernelexec.common.json_cost import parsed_cost, structure_cost, text_cost_by_string
 
 
 @pytest.mark.parametrize("item", [[], {}, [[1.5]], {"key": [1000]}, 1.5, "ab", "\U0001f600" + "a" * 99, None], ids=str)
@@ -33,3 +33,12 @@ def test_marks_within_a_string_cost_nothing(text):
     assert structure_cost(json.dumps([text + padding, [text]]).encode()) == structure_cost(
         json.dumps([padding, [""]]).encode()
     )
+
+
+@given(st.lists(st.text('a":\\\N{SNAKE}'), max_size=6), st.booleans())
+def test_an_emoji_widens_its_own_string_and_not_a_large_one_in_another_field(texts, is_escaped):
+    encoded = json.dumps(
+        {"a": "x" * 10_000, "b": "", "c": texts, "d": "x" * 10_000}, ensure_ascii=is_escaped, separators=(",", ":")
+    ).encode()
+    taken = 20_000 + sum(len(text) * (4 if "\N{SNAKE}" in text else 1) for text in texts)
+    assert taken <= text_cost_by_string(encoded) <= 20_000 + 4 * (len(encoded) - 20_000)

@@ -63,6 +63,11 @@ def test_a_history_comes_back_however_its_pieces_are_cut(notes, piece_size):
     assert history.decode(whole[start : start + piece_size] for start in range(0, len(whole), piece_size)) == entries
 
 
+def test_a_history_that_is_cut_at_the_end_of_a_line_is_refused():
+    with pytest.raises(ValueError, match="cut short"):
+        history.decode([encoded(CONTENTS.entries).rpartition(b"\n")[0]])
+
+
 def test_many_short_lines_count_together_against_the_memory(monkeypatch):
     monkeypatch.setattr("kernelexec.snapshots.manifest._MOST_STRUCTURE_BYTES", 100_000)
     with pytest.raises(ValueError, match="more than"):

@@ -17,17 +17,20 @@ from kernelexec.api.keeping.idling import IdleClock
 from kernelexec.api.keeping.roster import Roster, ended
 from kernelexec.api.keeping.store import Place, Record
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
+from kernelexec.common import headroom
+from kernelexec.common.sizes import MIB
 from kernelexec.common.tasks import seen_out
-from kernelexec.common.telemetry import error_name, id_of_secret, ignoring, span
+from kernelexec.common.telemetry import id_of_secret, ignoring, span
 from kernelexec.common.threads import in_thread
 from kernelexec.config import Settings
-from kernelexec.errors import CapacityError, ClosedError, KernelExecError
+from kernelexec.errors import ClosedError, KernelExecError
 from kernelexec.export.entries import CellRecord, Entry, Note
 from kernelexec.export.redaction import SHORTEST_IN_CODE, Redactor
 from kernelexec.result import Lost
 from kernelexec.snapshots.file import Writer, failing_as
 
 _log = logging.getLogger(__name__)
+_LARGE_HISTORY_BYTES = 4 * MIB
 _HANDOVER_MARGIN_SECONDS = 60  # On top of the longest cell that the other process could be running.
 _INTERRUPT_POLL_SECONDS = 0.05
 _ABOUT_A_COMMAND = ("read_command", "write_to_command", "signal_command", "drop_command")
@@ -47,6 +50,7 @@ class KeptSession(RecordedSession):
         self._has_new_variables = False  # Since it was revived.
         self._lost: list[Lost] = []
         self._ending: str | None = None  # Completes "The session ...".
+        self._unread_notebook: parking.SavedNotebook | None = None  # Of one that was closed while it was parked.
 
     async def begin(self, live: BackendSession, entries: Sequence[Entry]) -> None:
         """For a new session."""
@@ -153,9 +157,12 @@ class KeptSession(RecordedSession):
     async def _free_sandbox(self) -> None:
         assert self._live
         live, self._live = self._live, None
+        was_large = self.history.cost > _LARGE_HISTORY_BYTES
         self.history = History()
         self._keeper.note_parked(self)
         await live.close(is_saved=True)
+        if was_large:
+            await in_thread(headroom.trim)
 
     @contextlib.asynccontextmanager
     async def _claimed_while_parked(self) -> AsyncIterator[Place]:
@@ -294,6 +301,7 @@ class KeptSession(RecordedSession):
 
     async def entries(self) -> list[Entry]:
         async with self._lock:
+            await self._read_notebook()
             if self._live or self._ending:
                 return self.history.entries()
             async with self._claimed_while_parked() as place:
@@ -367,15 +375,17 @@ class KeptSession(RecordedSession):
         if self._place:
             with ignoring(ClosedError, _log, "closing a session that has gone"):
                 await self._claim()
-            try:
-                saved = await in_thread(parking.saved_entries, self._place)
-            except CapacityError:  # The session stays parked, so that its notebook is not lost.
-                self._place.unlock()
-                raise
-            except KernelExecError as error:
-                _log.debug("The notebook of a session that is being closed gave %s", error_name(error))
-            else:
-                self.history = History([*saved, *self.history.entries()])
+            with ignoring(KernelExecError, _log, "reading the notebook of a session that is being closed"):
+                self._unread_notebook = await in_thread(parking.SavedNotebook, self._place)
+                await self._read_notebook()
+
+    async def _read_notebook(self) -> None:
+        """If this fails as the session is closed, such as for lack of memory, it is tried again on demand."""
+        if self._unread_notebook:
+            saved = await in_thread(self._unread_notebook.entries)
+            self.history = History([*saved, *self.history.entries()])
+            self._unread_notebook.close()
+            self._unread_notebook = None
 
 
 async def start(roster: Roster, request: SandboxRequest, live: BackendSession, entries: Sequence[Entry]) -> KeptSession:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import datetime
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -110,13 +111,24 @@ def cause_of(error: Exception) -> str:
     return error_name(error.__context__ or error)
 
 
+class SavedNotebook:
+    """A parked session's. It can be read until it is closed or dropped, even once the place has gone. This blocks."""
+
+    def __init__(self, place: Place) -> None:
+        path = place.snapshot()
+        self._notes = place.notes() if path else []
+        self._file = snapshot_file.open_file(path) if path else None
+        self.close = weakref.finalize(self, self._file.close) if self._file else lambda: None
+
+    def entries(self) -> list[Entry]:
+        saved = snapshot_file.read(self._file).entries if self._file else []
+        return [*saved, *map(Note, self._notes)]
+
+
 def saved_entries(place: Place) -> list[Entry]:
     """This blocks."""
-    path = place.snapshot()
-    if path is None:
-        return []
-    with snapshot_file.open_file(path) as file:
-        return [*snapshot_file.read(file).entries, *map(Note, place.notes())]
+    with contextlib.closing(SavedNotebook(place)) as notebook:
+        return notebook.entries()
 
 
 async def revive(

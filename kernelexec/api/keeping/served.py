@@ -96,8 +96,9 @@ class ServedSession(RecordedSession):
         try:
             if self._is_reachable:
                 await self._fetch_history()
-        except KernelExecError:
-            if not self._has_history:
+        except KernelExecError as error:
+            # If memory is short, the server's own is still there, and may have other clients' cells.
+            if isinstance(error, CapacityError) or not self._has_history:
                 raise
         if not self._has_history:
             raise ClosedError("The session's notebook is with the server, and the interpreter is closed.")

@@ -240,7 +240,6 @@ class MemoryBudget:
         closing = self._closing()
         for _ in range(math.ceil(_RELEASE_SECONDS / _RELEASE_POLL_SECONDS)):
             if not closing & self._accounts.keys():
-                await in_thread(headroom.trim)  # A parked session's history was in the host's own memory.
                 return True
             await asyncio.sleep(_RELEASE_POLL_SECONDS)
         return False
