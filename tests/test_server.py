@@ -126,6 +126,7 @@ def test_it_binds_loopback_and_everything_but_health_wants_the_token(server):
     assert server.url.startswith("http://127.0.0.1:")
     with client_of(server, "wrong") as stranger:
         assert stranger.get("/health").json() == {"status": "ok"}
+        assert "takes no body" in stranger.request("GET", "/health", content=b"x").text
         assert {
             stranger.post(path).status_code for path in ("/v1/run", "/v1/sessions", "/mcp", "/metrics", "/openapi.json")
         } == {401}

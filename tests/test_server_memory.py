@@ -135,18 +135,21 @@ def fetch_slowly(api, path):
 
 
 def test_large_notebooks_are_fetched_by_many_and_parked_and_revived_on_a_small_server(box, tmp_path):
-    with small_server("--state-dir", tmp_path) as (_, remote, api), ThreadPoolExecutor(6) as pool:
+    with small_server("--state-dir", tmp_path) as (server, remote, api), ThreadPoolExecutor(6) as pool:
         path = session_with_220_megabytes(api)
         fetch = functools.partial(fetch_slowly, api)
         paths = [f"{path}/notebook", f"{path}/history"] * 3
         assert set(pool.map(fetch, paths)) == {(200, 22)}
 
-        for _ in range(2):
-            session_with_220_megabytes(api)
+        others = [session_with_220_megabytes(api) for _ in range(2)]
         assert "kernelexec_sessions 3.0" not in api.get("/metrics").text, "the first has had to be parked"
         assert eventually(lambda: fetch(paths[0]) == (200, 22), 60)
         assert api.post(f"{path}/run", json={"code": "os.sep"}).json()["output"] == "'/'\n"
         assert len(remote.attach(path.rpartition("/")[2]).notebook()["cells"]) == 46
+
+        for each in [*others, path]:
+            api.delete(each).raise_for_status()
+        assert eventually(lambda: server.memory_info().rss < 200 * MIB), "closed sessions give their memory back"
 
 
 @contextlib.contextmanager

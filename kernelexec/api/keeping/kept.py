@@ -18,7 +18,6 @@ from kernelexec.api.keeping.roster import Roster, ended
 from kernelexec.api.keeping.store import Place, Record
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
 from kernelexec.common import headroom
-from kernelexec.common.sizes import MIB
 from kernelexec.common.tasks import seen_out
 from kernelexec.common.telemetry import id_of_secret, ignoring, span
 from kernelexec.common.threads import in_thread
@@ -30,7 +29,6 @@ from kernelexec.result import Lost
 from kernelexec.snapshots.file import Writer, failing_as
 
 _log = logging.getLogger(__name__)
-_LARGE_HISTORY_BYTES = 4 * MIB
 _HANDOVER_MARGIN_SECONDS = 60  # On top of the longest cell that the other process could be running.
 _INTERRUPT_POLL_SECONDS = 0.05
 _ABOUT_A_COMMAND = ("read_command", "write_to_command", "signal_command", "drop_command")
@@ -157,7 +155,7 @@ class KeptSession(RecordedSession):
     async def _free_sandbox(self) -> None:
         assert self._live
         live, self._live = self._live, None
-        was_large = self.history.cost > _LARGE_HISTORY_BYTES
+        was_large = self.history.is_large
         self.history = History()
         self._keeper.note_parked(self)
         await live.close(is_saved=True)
@@ -360,6 +358,7 @@ class KeptSession(RecordedSession):
             if self._live is None:
                 await self._take_back_history()
             self._ending = how
+            self.history.trim_heap_when_dropped()
             live, self._live = self._live, None
             self.watch_idleness()
             self._keeper.note_ended(self, how)
