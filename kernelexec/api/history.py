@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kernelexec.api.portal import close_when_dropped
-from kernelexec.common import headroom
+from kernelexec.common import heap
 from kernelexec.common.json_cost import cost_of
 from kernelexec.common.sizes import KIB, MIB
 from kernelexec.common.threads import in_thread
@@ -93,7 +93,7 @@ class History:
 
 async def _trim_once_freed() -> None:
     await asyncio.sleep(_FREEING_SECONDS)
-    await in_thread(headroom.trim)
+    await in_thread(heap.trim)
 
 
 def _cost_of(entry: Entry) -> int:

@@ -14,6 +14,7 @@ from pydantic import ByteSize, NonNegativeInt, TypeAdapter
 
 from kernelexec.api.interpreter import AsyncInterpreter
 from kernelexec.cli import options
+from kernelexec.common import heap
 from kernelexec.config.settings import without_none
 from kernelexec.errors import InputError
 
@@ -84,6 +85,7 @@ def main(arguments: argparse.Namespace) -> int:
 
         box = connect_async(arguments.ray, **settings)
     else:
+        heap.use_one_arena()  # Python's threads take turns anyway, unlike Ray's.
         box = AsyncInterpreter(**settings)
     asyncio.run(_serve(box, listener, arguments))
     return 0

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import logging
 import os
@@ -16,7 +15,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 
-from kernelexec.common import host_memory
+from kernelexec.common import heap, host_memory
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.common.telemetry import ignoring
 from kernelexec.errors import CapacityError
@@ -54,13 +53,6 @@ def unclaimed() -> int:
     with ignoring(OSError, _log, "measuring the memory of a machine that runs no sandboxes"):
         return host_memory.memory_left(_cgroup_limits()) - sum(_claims.copy().values())
     return sys.maxsize
-
-
-def trim() -> None:
-    """glibc would keep what has been freed, and it would be measured as in use."""
-    if sys.platform == "linux":
-        with ignoring(AttributeError, _log, "trimming the heap of another C library"):
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room() -> int:
@@ -113,5 +105,5 @@ def _claim_whole(key: object, size: int, what: str) -> None:
                 f"The host has no memory to {what}: its next part takes {size_text(size)}, and {size_text(room)} "
                 "are left. Nothing is lost. Try again later, or close a session."
             )
-        trim()
+        heap.trim()
         time.sleep(_POLL_SECONDS)

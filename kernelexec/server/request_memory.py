@@ -10,7 +10,7 @@ from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
 
-from kernelexec.common import headroom
+from kernelexec.common import headroom, heap
 from kernelexec.common.sizes import MIB, size_text
 from kernelexec.errors import CapacityError
 
@@ -62,7 +62,7 @@ class RequestMemory:
         now = time.monotonic()
         if now >= self._next_trim_at:
             self._next_trim_at = now + _TRIM_DELAY_SECONDS
-            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, headroom.trim)
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, heap.trim)
 
 
 class Reservation:

@@ -17,7 +17,7 @@ from kernelexec.api.keeping.idling import IdleClock
 from kernelexec.api.keeping.roster import Roster, ended
 from kernelexec.api.keeping.store import Place, Record
 from kernelexec.backends.protocol import BackendSession, SandboxRequest
-from kernelexec.common import headroom
+from kernelexec.common import heap
 from kernelexec.common.tasks import seen_out
 from kernelexec.common.telemetry import id_of_secret, ignoring, span
 from kernelexec.common.threads import in_thread
@@ -160,7 +160,7 @@ class KeptSession(RecordedSession):
         self._keeper.note_parked(self)
         await live.close(is_saved=True)
         if was_large:
-            await in_thread(headroom.trim)
+            await in_thread(heap.trim)
 
     @contextlib.asynccontextmanager
     async def _claimed_while_parked(self) -> AsyncIterator[Place]:
