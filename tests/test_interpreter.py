@@ -1,6 +1,8 @@
 """The pool, the two interfaces, and what a call costs the host."""
 
 import asyncio
+import os
+import select
 import subprocess
 import sys
 import threading
@@ -93,9 +95,22 @@ def test_cancelling_kills_a_call_and_interrupts_a_sessions_cell():
 @pytest.mark.alone
 def test_at_the_deadline_everything_is_dead_within_250_ms(box):
     code = "setsid sleep 62.25 & trap '' INT TERM; date +%s.%N; while :; do :; done"
-    started = float(box.run(code, language="bash", timeout=1).stdout)
-    assert eventually(lambda: not processes_with("62.25"))
-    assert time.time() - started < 1.25
+    pidfds = []
+
+    def watch_processes(_):
+        """While the cell runs, as a look at all of the machine's processes takes tens of milliseconds."""
+        if not pidfds:
+            (sleeper,) = eventually(lambda: processes_with("62.25"))
+            pidfds.extend(map(os.pidfd_open, (sleeper.pid, sleeper.ppid())))
+
+    started = float(box.run(code, language="bash", timeout=1, on_output=watch_processes).stdout)
+    have_ended = [bool(select.select([pidfd], [], [], 10)[0]) for pidfd in pidfds]
+    seconds = time.time() - started
+    for pidfd in pidfds:
+        os.close(pidfd)
+    assert have_ended == [True, True]
+    assert seconds < 1.25
+    assert not processes_with("62.25")
 
 
 @pytest.mark.alone
